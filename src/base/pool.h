@@ -1,0 +1,21 @@
+/* Zeroed memory that is freed all at once. */
+#ifndef BASE_POOL_H
+#define BASE_POOL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    struct pool_block *blocks;
+    size_t total;
+    bool failed; /* some allocation returned NULL */
+} pool;
+
+void *pool_alloc(pool *memory, size_t count, size_t size);
+/* A terminated copy of `length` bytes; "" if out of memory. */
+const char *pool_string(pool *memory, const char *string, size_t length);
+void pool_free(pool *memory);
+
+#define POOL_NEW(memory, type, count) ((type *)pool_alloc(memory, count, sizeof(type)))
+
+#endif
