@@ -1,0 +1,61 @@
+#include "kernel/scalar.h"
+#include "kernel/tables.h"
+
+#define FLOAT_sum(a, b) ((a) + (b))
+#define FLOAT_product(a, b) ((a) * (b))
+#define FLOAT_min(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
+#define FLOAT_max(a, b) ((b) > (a) || (b) != (b) ? (b) : (a))
+
+/* Unsigned arithmetic, so that overflow wraps. */
+#define INTEGER_sum(a, b) ((uint64_t)(a) + (uint64_t)(b))
+#define INTEGER_product(a, b) ((uint64_t)(a) * (uint64_t)(b))
+#define INTEGER_min(a, b) ((b) < (a) ? (b) : (a))
+#define INTEGER_max(a, b) ((b) > (a) ? (b) : (a))
+#define INTEGER_band(a, b) ((a) & (b))
+#define INTEGER_bor(a, b) ((a) | (b))
+#define INTEGER_bxor(a, b) ((a) ^ (b))
+
+#define DEFINE_FOLD(name, tag, combine, average)                                                   \
+    static void name(void *out, const void *const *in, int inputs, size_t begin, size_t end) {     \
+        for (size_t i = begin; i < end; i++) {                                                     \
+            tag##_t total = load_##tag(in[0], i);                                                  \
+            for (int m = 1; m < inputs; m++) {                                                     \
+                tag##_t next = load_##tag(in[m], i);                                               \
+                total = (tag##_t)combine(total, next);                                             \
+            }                                                                                      \
+            store_##tag(out, i, (average) ? total / (tag##_t)inputs : total);                      \
+        }                                                                                          \
+    }
+
+#define FLOAT_FOLD(tag, dtype, op, reduce)                                                         \
+    DEFINE_FOLD(fold_##tag##_##reduce, tag, FLOAT_##op, (reduce) == INSTEP_AVERAGE)
+#define INTEGER_FOLD(tag, dtype, op, reduce)                                                       \
+    DEFINE_FOLD(fold_##tag##_##reduce, tag, INTEGER_##op, false)
+
+EACH_FLOAT_FOLD(FLOAT_FOLD)
+EACH_INTEGER_FOLD(INTEGER_FOLD)
+EACH_BOOL_FOLD(INTEGER_FOLD)
+DEFINE_COMPLEX_SUMS
+
+#define COMPLEX_PRODUCT(name, tag)                                                                 \
+    static void name(void *out, const void *const *in, int inputs, size_t begin, size_t end) {     \
+        for (size_t i = 2 * begin; i < 2 * end; i += 2) {                                          \
+            tag##_t real = load_##tag(in[0], i), imaginary = load_##tag(in[0], i + 1);             \
+            for (int m = 1; m < inputs; m++) {                                                     \
+                tag##_t a = load_##tag(in[m], i), b = load_##tag(in[m], i + 1), before = real;     \
+                real = real * a - imaginary * b;                                                   \
+                imaginary = before * b + imaginary * a;                                            \
+            }                                                                                      \
+            store_##tag(out, i, real);                                                             \
+            store_##tag(out, i + 1, imaginary);                                                    \
+        }                                                                                          \
+    }
+
+COMPLEX_PRODUCT(product_complex64, f32)
+COMPLEX_PRODUCT(product_complex128, f64)
+
+fold_kernel *const plain_folds[DTYPE_COUNT][REDUCE_COUNT] = {
+    SHARED_FOLD_ENTRIES,
+    [INSTEP_COMPLEX64][INSTEP_PRODUCT] = product_complex64,
+    [INSTEP_COMPLEX128][INSTEP_PRODUCT] = product_complex128,
+};

@@ -1,0 +1,85 @@
+#include "kernel/tables.h"
+
+#include "base/env.h"
+
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+
+#define VECTOR_NAME "avx2"
+#define FLOAT_MODE_BITS 0xe040U /* flush to zero, rounding, subnormals are zero */
+
+static bool has_vectors(void) {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
+
+static uint64_t float_mode(void) {
+    return _mm_getcsr();
+}
+
+static void set_float_mode(uint64_t mode) {
+    _mm_setcsr((unsigned)mode);
+}
+
+#else
+
+#define VECTOR_NAME "neon"
+#define FLOAT_MODE_BITS 0x7c80000U /* half format, default NaN, flush to zero, rounding */
+
+static bool has_vectors(void) {
+    return true;
+}
+
+static uint64_t float_mode(void) {
+    uint64_t mode = 0;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static void set_float_mode(uint64_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+}
+
+#endif
+
+const kernel_set plain_kernels = {.name = "plain", .fold = plain_folds};
+
+const kernel_set *vector_kernels(void) {
+    static const kernel_set set = {.name = VECTOR_NAME, .fold = vector_folds};
+    return has_vectors() ? &set : NULL;
+}
+
+const kernel_set *kernels(void) {
+    /* Relaxed: the sets are constant, and threads that race here pick the same one. */
+    static _Atomic(const kernel_set *) chosen;
+    const kernel_set *set = atomic_load_explicit(&chosen, memory_order_relaxed);
+    if (!set) {
+        const char *wanted = env_string("INSTEP_KERNELS");
+        set = wanted && strcmp(wanted, "plain") == 0 ? NULL : vector_kernels();
+        set = set ? set : &plain_kernels;
+        atomic_store_explicit(&chosen, set, memory_order_relaxed);
+    }
+    return set;
+}
+
+fold_kernel *fold_kernel_for(unsigned dtype, unsigned op) {
+    if (dtype >= DTYPE_COUNT || op >= REDUCE_COUNT)
+        return NULL;
+    fold_kernel *fold = kernels()->fold[dtype][op];
+    return fold ? fold : plain_folds[dtype][op];
+}
+
+void fold_exactly(fold_kernel *fold, void *out, const void *const *in, int inputs, size_t count) {
+    uint64_t mode = float_mode();
+    bool unusual = mode & FLOAT_MODE_BITS;
+    if (unusual)
+        set_float_mode(mode & ~(uint64_t)FLOAT_MODE_BITS);
+    fold(out, in, inputs, 0, count);
+    if (unusual)
+        set_float_mode(mode);
+}
