@@ -1,0 +1,168 @@
+#include "ledger/agent.h"
+
+#include "base/env.h"
+#include "base/error.h"
+#include "base/share.h"
+#include "base/thread.h"
+#include "ledger/writer.h"
+
+#include <errno.h>
+#include <execinfo.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static pthread_mutex_t agent_lock = PTHREAD_MUTEX_INITIALIZER;
+static int connection = -1;
+static _Atomic int dump_fd = -1;
+static agent_handler *serving;
+
+/* The supervisor takes a closed connection as a hint of death, so no child may hold it open. */
+static void after_fork_in_child(void) {
+    share_close(&connection);
+    serving = NULL;
+    pthread_mutex_init(&agent_lock, NULL);
+}
+
+static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
+
+static instep_status introduce(const char *name) {
+    connection = share_connect(name);
+    if (connection < 0)
+        return fail(INSTEP_NO_RESOURCE, "cannot reach the supervisor: %s", strerror(errno));
+    int fds[SHARE_MOST_FDS] = {-1, memfd_create("instep-stacks", MFD_CLOEXEC)};
+    instep_status status = ledger_create(&fds[0]);
+    hello_message hello = {.magic = LEDGER_MAGIC, .kind = HELLO_RANK};
+    if (!status && (fcntl(fds[1], F_SETFL, O_APPEND) < 0 ||
+                    !share_send(connection, &hello, sizeof hello, fds, SHARE_MOST_FDS)))
+        status = fail(INSTEP_NO_RESOURCE, "cannot hand over the ledger: %s", strerror(errno));
+    share_close(&fds[0]);
+    if (status) {
+        share_close(&fds[1]);
+        share_close(&connection);
+    }
+    dump_fd = fds[1];
+    return status;
+}
+
+instep_status agent_attach(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    const char *name = env_string(SUPERVISOR_VARIABLE);
+    if (!name || env_flag("INSTEP_DISABLE"))
+        return fail(INSTEP_INVALID, "there is no supervisor");
+    pthread_mutex_lock(&agent_lock);
+    instep_status status = connection >= 0 ? INSTEP_OK : introduce(name);
+    pthread_mutex_unlock(&agent_lock);
+    return status;
+}
+
+static void dump_native_stack(int signal_number) {
+    (void)signal_number;
+    enum { HANDLER_FRAMES = 2 };
+    int saved = errno;
+    void *addresses[HANDLER_FRAMES + NATIVE_MOST_FRAMES];
+    // NOLINTBEGIN(bugprone-signal-handler,cert-sig30-c): safe once the unwinder is loaded
+    int depth = backtrace(addresses, (int)COUNT_OF(addresses)) - HANDLER_FRAMES;
+    native_dump dump = {.thread = (int32_t)syscall(SYS_gettid), .depth = MAX(depth, 0)};
+    // NOLINTEND(bugprone-signal-handler,cert-sig30-c)
+    for (int i = 0; i < depth; i++)
+        dump.addresses[i] = (uintptr_t)addresses[HANDLER_FRAMES + i];
+    ssize_t ignored = write(dump_fd, &dump, sizeof dump);
+    (void)ignored;
+    errno = saved;
+}
+
+static void catch_native_signal(void) {
+    struct sigaction action;
+    if (sigaction(SIGNAL_NATIVE_STACK, NULL, &action) < 0 || action.sa_handler != SIG_DFL)
+        return;
+    void *first = NULL;
+    backtrace(&first, 1); /* loads the unwinder, which a signal handler must not do */
+    action = (struct sigaction){.sa_handler = dump_native_stack, .sa_flags = SA_RESTART};
+    sigaction(SIGNAL_NATIVE_STACK, &action, NULL);
+}
+
+static void *answer_requests(void *unused) {
+    (void)unused;
+    for (;;) {
+        agent_request request = {0};
+        share_readable(connection, -1);
+        ssize_t got = share_receive(connection, &request, sizeof request - 1, NULL);
+        if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
+            return NULL;
+        if (got > 0 && request.kind == ASK_EXIT)
+            _exit(request.code); /* on the supervisor's order, in place of its signal */
+        if (got > 0)
+            serving(&request);
+    }
+}
+
+void agent_serve(agent_handler *handler) {
+    pthread_mutex_lock(&agent_lock);
+    if (connection >= 0)
+        catch_native_signal();
+    if (connection >= 0 && handler && !serving) {
+        pthread_t thread;
+        serving = handler;
+        if (thread_start(&thread, "agent", answer_requests, NULL))
+            pthread_detach(thread);
+    }
+    pthread_mutex_unlock(&agent_lock);
+}
+
+int agent_dump_fd(void) {
+    return dump_fd;
+}
+
+static uint32_t launcher_flags(int world_size) {
+    uint32_t flags = 0;
+    if (env_number("GROUP_WORLD_SIZE", 1) > 1 || env_number("SLURM_STEP_NUM_NODES", 1) > 1 ||
+        env_number("OMPI_COMM_WORLD_LOCAL_SIZE", 0) < env_number("OMPI_COMM_WORLD_SIZE", 0) ||
+        env_number("MPI_LOCALNRANKS", INT32_MAX) < env_number("PMI_SIZE", 0) ||
+        env_number("LOCAL_WORLD_SIZE", world_size) < env_number("WORLD_SIZE", 0) ||
+        (env_string("NODE_RANK") && !env_string("GROUP_WORLD_SIZE")))
+        flags |= RANK_OTHER_HOSTS;
+    if (env_string("TORCHELASTIC_RUN_ID"))
+        flags |= RANK_ELASTIC;
+    if (env_number("TORCHELASTIC_MAX_RESTARTS", 0) > 0)
+        flags |= RANK_RESTARTS;
+    return flags;
+}
+
+void agent_claim(int rank, int world_size, uint64_t job_key, uint32_t flags) {
+    bool within_limits = rank >= 0 && rank < world_size && world_size <= LEDGER_MOST_RANKS;
+    flags |= launcher_flags(world_size);
+    char master[300] = "";
+    if (env_string("MASTER_ADDR") && env_string("MASTER_PORT"))
+        snprintf(master, sizeof master, "%s:%s", env_string("MASTER_ADDR"),
+                 env_string("MASTER_PORT"));
+    uint32_t address = ledger_string(master);
+    status_record *status = ledger_status_begin();
+    status->master = address;
+    bool rejoining =
+        (status->flags & RANK_JOINING) && status->rank == rank && status->world_size == world_size;
+    status->rank = within_limits ? rank : NO_PEER;
+    status->world_size = within_limits ? world_size : 0;
+    status->job_key = rejoining ? status->job_key : job_key;
+    status->flags |= flags;
+    ledger_status_end();
+}
+
+bool agent_is_heard(void) {
+    struct pollfd watched = {.fd = connection, .events = POLLRDHUP};
+    return connection >= 0 && poll(&watched, 1, 0) == 0;
+}
+
+int64_t agent_linger_ns(void) {
+    const char *setting = env_string(LINGER_VARIABLE);
+    double seconds = 0;
+    if (!setting || !agent_is_heard())
+        return 0;
+    return parse_duration(setting, &seconds) ? (int64_t)(seconds * 1e9) : 0;
+}

@@ -1,0 +1,29 @@
+/* The rank's connection to its supervisor. */
+#ifndef LEDGER_AGENT_H
+#define LEDGER_AGENT_H
+
+#include "ledger/protocol.h"
+
+#include <instep/status.h>
+
+#include <stdbool.h>
+
+typedef void agent_handler(const agent_request *request);
+
+/*
+ * Makes the ledger and hands it to the supervisor that the environment names. Does nothing if that
+ * is done already; INSTEP_INVALID if there is no supervisor to tell.
+ */
+instep_status agent_attach(void);
+/* Starts answering: the signal for native stacks, and with a handler a thread for requests. */
+void agent_serve(agent_handler *handler);
+/* Where signal handlers write stacks, or -1. Forked children keep it. */
+int agent_dump_fd(void);
+/* Announces the rank as a member of the job that meets at `job_key`. */
+void agent_claim(int rank, int world_size, uint64_t job_key, uint32_t flags);
+/* Whether the supervisor is still there. */
+bool agent_is_heard(void);
+/* How long to hold back an error that the supervisor is about to explain; 0 if there is none. */
+int64_t agent_linger_ns(void);
+
+#endif

@@ -1,0 +1,41 @@
+/* What a rank and its supervisor say to each other, apart from the ledger. */
+#ifndef LEDGER_PROTOCOL_H
+#define LEDGER_PROTOCOL_H
+
+#include <signal.h>
+#include <stdint.h>
+
+#define SUPERVISOR_VARIABLE "INSTEP_SUPERVISOR" /* the name of its socket */
+#define LINGER_VARIABLE "INSTEP_LINGER"         /* seconds that a refused call waits for it */
+
+/* Each makes the thread that takes it write to the dump file. */
+#define SIGNAL_PYTHON_STACKS (SIGRTMIN + 17)
+#define SIGNAL_NATIVE_STACK (SIGRTMIN + 18)
+
+/* The first message on a connection. A rank sends its ledger and its dump file with it. */
+typedef struct {
+    uint64_t magic;
+    enum { HELLO_RANK = 1, HELLO_STATUS } kind;
+} hello_message;
+
+typedef enum {
+    ASK_THREADS = 1, /* put the Python threads and their stacks in the ledger */
+    ASK_PROGRESS,    /* ask the engine which queued calls have finished */
+    ASK_RAISE,       /* raise the report at `path` in the main thread */
+    ASK_EXIT,        /* exit with `code` */
+    ASK_REMEMBER,    /* a report at `path` explains the failure that is about to show */
+} request_kind;
+
+typedef struct {
+    int32_t kind, code;
+    char path[4096];
+} agent_request;
+
+enum { NATIVE_MOST_FRAMES = 64 };
+
+typedef struct {
+    int32_t thread, depth;
+    uint64_t addresses[NATIVE_MOST_FRAMES];
+} native_dump;
+
+#endif

@@ -1,0 +1,336 @@
+#include "ledger/reader.h"
+
+#include "base/dtype.h"
+#include "base/map.h"
+
+#include <stdlib.h>
+
+enum {
+    CALL_CAPACITY = LEDGER_CALLS + LEDGER_CALLS / 4,
+    MOST_RESOLVED_BYTES = 64 << 20,
+    READ_ATTEMPTS = 4,
+};
+
+typedef enum { AS_STRING = 1, AS_STACK, AS_MEMBERS } entry_kind;
+
+struct ledger_reader {
+    const ledger *memory;
+    ledger_view view;
+    uint64_t edits, next_call;
+    bool fresh, damaged;
+    pool resolved;
+    map cache;
+    stream_view *streams;
+    size_t stream_capacity;
+    wait_view waits[LEDGER_WAITS];
+    thread_view threads[LEDGER_THREADS];
+    call calls[CALL_CAPACITY];
+};
+
+ledger_reader *reader_new(const ledger *memory) {
+    ledger_reader *reader = calloc(1, sizeof *reader);
+    if (reader) {
+        reader->memory = memory;
+        reader->view = empty_view();
+        reader->view.calls = reader->calls;
+        reader->fresh = true;
+    }
+    return reader;
+}
+
+void reader_free(ledger_reader *reader) {
+    if (!reader)
+        return;
+    pool_free(&reader->resolved);
+    map_free(&reader->cache);
+    free(reader->streams);
+    free(reader);
+}
+
+const ledger_view *reader_view(const ledger_reader *reader) {
+    return &reader->view;
+}
+
+bool reader_is_damaged(const ledger_reader *reader) {
+    return reader->damaged;
+}
+
+/* Notes damage unless `holds`: these are things that no sound writer produces. */
+static bool expect(ledger_reader *reader, bool holds) {
+    reader->damaged |= !holds;
+    return holds;
+}
+
+static int64_t checked_time(ledger_reader *reader, int64_t ns) {
+    return expect(reader, ns >= 0 && ns < INT64_MAX / 4) ? ns : 0;
+}
+
+static double checked_timeout(double seconds) {
+    return seconds > 0 && seconds < 1e9 ? seconds : 0;
+}
+
+static const unsigned char *arena_entry(ledger_reader *reader, uint64_t offset, uint32_t *size) {
+    if (!expect(reader, offset <= LEDGER_ARENA_BYTES - sizeof *size && offset % 4 == 0))
+        return NULL;
+    memcpy(size, reader->memory->arena + offset, sizeof *size);
+    if (!expect(reader, *size <= LEDGER_ARENA_BYTES - sizeof *size - offset) ||
+        reader->resolved.total > MOST_RESOLVED_BYTES)
+        return NULL;
+    return reader->memory->arena + offset + sizeof *size;
+}
+
+static const void *cached(const ledger_reader *reader, entry_kind kind, uint64_t offset) {
+    const map_value *known = map_find(&reader->cache, hash_mix(kind, offset));
+    return known ? known->pointer : NULL;
+}
+
+static const void *remember(ledger_reader *reader, entry_kind kind, uint64_t offset,
+                            const void *resolved) {
+    map_value *slot = map_slot(&reader->cache, hash_mix(kind, offset));
+    if (slot)
+        slot->pointer = resolved;
+    return resolved;
+}
+
+static const char *string_at(ledger_reader *reader, uint64_t offset) {
+    const char *known = offset ? cached(reader, AS_STRING, offset) : "";
+    uint32_t size = 0;
+    const unsigned char *bytes = known ? NULL : arena_entry(reader, offset, &size);
+    if (!bytes)
+        return known ? known : "";
+    size = MIN(size, (uint32_t)LEDGER_MOST_STRING);
+    return remember(reader, AS_STRING, offset,
+                    pool_string(&reader->resolved, (const char *)bytes, size));
+}
+
+static const call_stack *stack_at(ledger_reader *reader, uint64_t offset) {
+    const call_stack *known = offset ? cached(reader, AS_STACK, offset) : &empty_stack;
+    uint32_t size = 0;
+    const unsigned char *bytes = known ? NULL : arena_entry(reader, offset, &size);
+    if (!bytes)
+        return known ? known : &empty_stack;
+    size_t depth = MIN(size / sizeof(frame_record), (size_t)LEDGER_MOST_FRAMES);
+    frame *frames = POOL_NEW(&reader->resolved, frame, depth);
+    if (!frames)
+        return &empty_stack;
+    for (size_t i = 0; i < depth; i++) {
+        frame_record record;
+        memcpy(&record, bytes + i * sizeof record, sizeof record);
+        frames[i] = (frame){string_at(reader, record.file), string_at(reader, record.function),
+                            record.line, false};
+    }
+    return remember(reader, AS_STACK, offset, stack_make(&reader->resolved, frames, (int)depth));
+}
+
+static const member_list *members_at(ledger_reader *reader, uint64_t offset) {
+    const member_list *known = cached(reader, AS_MEMBERS, offset);
+    uint32_t size = 0;
+    const unsigned char *bytes = known ? NULL : arena_entry(reader, offset, &size);
+    if (!bytes)
+        return known;
+    size_t runs = size / sizeof(member_run);
+    size_t count = expand_member_runs(bytes, runs, NULL, LEDGER_MOST_RANKS);
+    member_list *list = POOL_NEW(&reader->resolved, member_list, 1);
+    int32_t *ranks = POOL_NEW(&reader->resolved, int32_t, count);
+    if (!list || !ranks ||
+        !expect(reader, count && expand_member_runs(bytes, runs, ranks, count) == count))
+        return NULL;
+    *list = (member_list){ranks, count, hash_bytes(0, ranks, count * sizeof *ranks)};
+    return remember(reader, AS_MEMBERS, offset, list);
+}
+
+static call resolve_call(ledger_reader *reader, call made) {
+    expect(reader, made.op < OP_COUNT && made.dtype <= DTYPE_OTHER && made.reduce <= REDUCE_OTHER);
+    made.time_ns = checked_time(reader, made.time_ns);
+    made.site.stack = stack_at(reader, made.site.offset);
+    return made;
+}
+
+static wait_view resolve_wait(ledger_reader *reader, const wait_record *record) {
+    return (wait_view){.call = resolve_call(reader, record->call),
+                       .stack = stack_at(reader, record->site.offset),
+                       .detail = string_at(reader, record->detail),
+                       .since_ns = checked_time(reader, record->since_ns),
+                       .failed_ns = checked_time(reader, record->failed_ns),
+                       .timeout_s = checked_timeout(record->timeout_s),
+                       .thread = record->thread,
+                       .flags = record->flags};
+}
+
+static bool read_whole(ledger_reader *reader, const _Atomic uint64_t *version, void *to,
+                       const void *from, size_t size) {
+    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++)
+        if (record_read(version, to, from, size) % 2 == 0)
+            return true;
+    reader->fresh = true; /* look again next time, changed or not */
+    return false;
+}
+
+static void read_status(ledger_reader *reader) {
+    const ledger *memory = reader->memory;
+    ledger_view *view = &reader->view;
+    status_record status;
+    if (!read_whole(reader, &memory->status_version, &status, &memory->status, sizeof status) ||
+        !expect(reader, status.rank >= NO_PEER && status.rank < LEDGER_MOST_RANKS &&
+                            status.world_size >= 0 && status.world_size <= LEDGER_MOST_RANKS &&
+                            status.thread_count <= LEDGER_THREADS))
+        return;
+    view->job_key = status.job_key;
+    view->rank = status.rank;
+    view->world_size = status.world_size;
+    view->exit_code = status.exit_code & 0xff;
+    view->flags = status.flags;
+    view->finishing_ns = checked_time(reader, status.finishing_ns);
+    view->raised_ns = checked_time(reader, status.raised_ns);
+    view->paused_until_ns = checked_time(reader, status.paused_until_ns);
+    view->census_ns = checked_time(reader, status.census_ns);
+    view->raised_text = string_at(reader, status.raised_text);
+    view->raised_stack = stack_at(reader, status.raised_site);
+    view->pause_reason = string_at(reader, status.pause_reason);
+    view->exhausted = string_at(reader, status.exhausted);
+    view->remark = string_at(reader, status.remark);
+    view->master = string_at(reader, status.master);
+    view->tensor_gpu = status.tensor_gpu;
+    view->current_gpu = status.current_gpu;
+    view->gpu_identity = status.gpu_identity;
+    view->failure = resolve_wait(reader, &status.failure);
+    for (uint32_t i = 0; i < status.thread_count; i++)
+        reader->threads[i] =
+            (thread_view){status.threads[i].thread, string_at(reader, status.threads[i].name),
+                          stack_at(reader, status.threads[i].site)};
+    view->threads = reader->threads;
+    view->thread_count = status.thread_count;
+}
+
+static void read_waits(ledger_reader *reader) {
+    uint32_t used = reader->memory->wait_count;
+    reader->view.waits = reader->waits;
+    reader->view.wait_count = 0;
+    for (uint32_t i = 0; expect(reader, used <= LEDGER_WAITS) && i < used; i++) {
+        const wait_slot *slot = &reader->memory->waits[i];
+        wait_record record;
+        if (read_whole(reader, &slot->version, &record, &slot->record, sizeof record) &&
+            record.call.op != OP_NONE)
+            reader->waits[reader->view.wait_count++] = resolve_wait(reader, &record);
+    }
+}
+
+static bool read_stream(ledger_reader *reader, const stream_slot *slot, stream_view *stream) {
+    stream_record record;
+    if (!read_whole(reader, &slot->version, &record, &slot->record, sizeof record) ||
+        record.kind == STREAM_FREE || !expect(reader, record.kind <= STREAM_RECV_ANY && record.id))
+        return false;
+    *stream = (stream_view){
+        .id = record.id,
+        .group = record.group,
+        .serial = record.serial,
+        .opened_ns = checked_time(reader, record.opened_ns),
+        .timeout_s = checked_timeout(record.timeout_s),
+        .name = string_at(reader, record.name),
+        .members = record.kind == STREAM_GROUP ? members_at(reader, record.members) : NULL,
+        .stack = stack_at(reader, record.site),
+        .peer = record.peer,
+        .tag = record.tag,
+        .kind = record.kind};
+    stream->completed = slot->completed;
+    stream->issued = slot->issued;
+    stream->flags = slot->flags;
+    stream->failed_ns = checked_time(reader, slot->failed_ns);
+    /* The slot may have been given to another stream while its counts were read. */
+    uint64_t id_now = 0;
+    return read_whole(reader, &slot->version, &id_now, &slot->record.id, sizeof id_now) &&
+           id_now == stream->id;
+}
+
+static void read_streams(ledger_reader *reader) {
+    uint32_t used = reader->memory->stream_count;
+    reader->view.stream_count = 0;
+    if (!expect(reader, used <= LEDGER_STREAMS))
+        return;
+    if (used > reader->stream_capacity) {
+        stream_view *larger = realloc(reader->streams, (size_t)2 * used * sizeof *larger);
+        if (!expect(reader, larger != NULL))
+            return;
+        reader->streams = larger;
+        reader->stream_capacity = (size_t)2 * used;
+    }
+    size_t count = 0;
+    for (uint32_t i = 0; i < used; i++)
+        count += read_stream(reader, &reader->memory->streams[i], &reader->streams[count]);
+    reader->view.streams = reader->streams;
+    reader->view.stream_count = sort_streams(reader->streams, count);
+}
+
+/* An OP_NONE record takes back the call at its position. */
+static void take_call(ledger_reader *reader, const call *made) {
+    ledger_view *view = &reader->view;
+    if (made->op != OP_NONE) {
+        reader->calls[view->call_count++] = resolve_call(reader, *made);
+        return;
+    }
+    const call *refused = view_call(view, made->stream, made->position);
+    if (refused) {
+        size_t at = (size_t)(refused - reader->calls);
+        memmove(reader->calls + at, refused + 1, (--view->call_count - at) * sizeof(call));
+    }
+}
+
+static void read_calls(ledger_reader *reader, uint64_t total) {
+    ledger_view *view = &reader->view;
+    if (!expect(reader, total >= reader->next_call && total < UINT64_MAX / 4))
+        return;
+    uint64_t index = MAX(reader->next_call, total - MIN(total, (uint64_t)LEDGER_CALLS));
+    if (view->call_count + (total - index) > CALL_CAPACITY) {
+        size_t kept = LEDGER_CALLS - (total - index);
+        memmove(reader->calls, reader->calls + view->call_count - kept, kept * sizeof(call));
+        view->call_count = kept;
+    }
+    for (; index < total; index++) {
+        const call_slot *slot = &reader->memory->calls[index % LEDGER_CALLS];
+        call made;
+        uint64_t version = record_read(&slot->version, &made, &slot->call, sizeof made);
+        if (version == 2 * (index + 1))
+            take_call(reader, &made);
+        else if (total - index <= LEDGER_WAITS && version < 2 * (index + 1))
+            break; /* a thread is still writing it */
+    }
+    reader->next_call = index;
+    view->call_total = total;
+}
+
+static void discard(ledger_reader *reader) {
+    ledger_view blank = empty_view();
+    blank.rank = reader->view.rank;
+    blank.world_size = reader->view.world_size;
+    blank.job_key = reader->view.job_key;
+    blank.flags = (reader->view.flags & ~(uint32_t)RANK_EXIT_KNOWN) | RANK_UNTAPPED;
+    reader->view = blank;
+}
+
+bool reader_refresh(ledger_reader *reader) {
+    const ledger *memory = reader->memory;
+    ledger_view *view = &reader->view;
+    if (reader->damaged)
+        return false;
+    view->forwards = memory->forwards;
+    view->backwards = memory->backwards;
+    view->steps = memory->steps;
+    uint64_t edits = memory->edits, total = memory->call_count;
+    if (!reader->fresh && edits == reader->edits && total == reader->next_call)
+        return false;
+    reader->fresh = false;
+    reader->edits = edits;
+    if (expect(reader, memory->magic == LEDGER_MAGIC)) {
+        /* Waits before counts: a wait is then never newer than what is known of its streams. */
+        read_status(reader);
+        read_waits(reader);
+        read_calls(reader, total);
+        read_streams(reader);
+        int64_t last_call = view->call_count ? view->calls[view->call_count - 1].time_ns : 0;
+        int64_t released = checked_time(reader, memory->released_ns);
+        view->active_ns = MAX(last_call, released);
+    }
+    if (reader->damaged)
+        discard(reader);
+    return true;
+}

@@ -1,0 +1,19 @@
+/* The supervisor's side of a ledger. A rank can corrupt its own, so nothing in it is trusted. */
+#ifndef LEDGER_READER_H
+#define LEDGER_READER_H
+
+#include "ledger/view.h"
+
+typedef struct ledger_reader ledger_reader;
+
+/* `memory` must stay mapped until the reader is freed. NULL if out of memory. */
+ledger_reader *reader_new(const ledger *memory);
+void reader_free(ledger_reader *reader);
+/* Brings the view up to date. Returns whether anything changed. */
+bool reader_refresh(ledger_reader *reader);
+/* Its arrays are valid until the next refresh; its strings and stacks as long as the reader. */
+const ledger_view *reader_view(const ledger_reader *reader);
+/* Whether the ledger showed damage. Its view then has no calls and is marked RANK_UNTAPPED. */
+bool reader_is_damaged(const ledger_reader *reader);
+
+#endif

@@ -1,0 +1,69 @@
+/*
+ * The rank's side of the ledger. There is one per process, any thread may write, and a forked child
+ * starts with none. While there is none, or a table is full, these functions record nothing.
+ */
+#ifndef LEDGER_WRITER_H
+#define LEDGER_WRITER_H
+
+#include "ledger/layout.h"
+
+#include <instep/status.h>
+
+enum { NO_SLOT = -1 };
+
+/* Makes this process's ledger. The caller passes `fd` to a reader and closes it. */
+instep_status ledger_create(int *fd);
+bool ledger_exists(void);
+
+/* Equal contents get equal offsets; 0 if the arena is full. */
+uint32_t ledger_string(const char *string);
+uint32_t ledger_stack(const frame_record *frames, size_t depth);
+
+/* Returns a private copy to change, and holds a lock until ledger_status_end publishes it. */
+status_record *ledger_status_begin(void);
+void ledger_status_end(void);
+
+typedef enum { COUNT_FORWARD, COUNT_BACKWARD, COUNT_STEP } progress_counter;
+void ledger_count(progress_counter counter);
+
+typedef struct {
+    uint64_t generation; /* how many default groups of this size the process has destroyed */
+    uint64_t serial;     /* place among the creations that all ranks number alike, or 0 */
+    const char *key;     /* the same on all members */
+    const char *label;   /* for people */
+    const int32_t *members;
+    size_t size;
+    bool is_member, is_default;
+    uint32_t site;
+    double timeout_s;
+} group_description;
+
+/* Records a creation in `*creation`, which the caller may then wait on. Returns the group's slot.
+ */
+int ledger_open_group(const group_description *group, call *creation);
+/* Closes the group and its streams. Their slots must not be used again. */
+void ledger_close_group(int group);
+/* `lane` tells a group's backends apart. */
+int ledger_open_collectives(int group, uint64_t lane);
+int ledger_open_channel(int group, operation op, int rank, int peer, int tag);
+void ledger_flag_stream(int stream, uint32_t flags);
+void ledger_set_timeout(int stream, double seconds);
+
+/* Fills in the stream, the position and the step counters, and appends the call. */
+void ledger_issue(int stream, call *made);
+/* Takes back the stream's last call, which the engine refused before it sent anything. */
+void ledger_retract(int stream, const call *made);
+/* Every call up to `position` has finished. */
+void ledger_complete(int stream, uint64_t position);
+/* The engine says that all but the last `unfinished` calls have finished. */
+void ledger_probe(int stream, uint64_t unfinished);
+/* A receive from any rank turned out to be the next one on `channel`. */
+void ledger_resolve_any(int any_channel, int channel);
+
+/* `where` is 0 if the thread waits at the place of the call. */
+int ledger_wait_begin(const call *on, uint32_t where, double timeout_s, uint32_t detail);
+void ledger_wait_flag(int wait, uint32_t flag, bool set);
+/* `error` is NULL after success. */
+void ledger_wait_end(int wait, const char *error);
+
+#endif
