@@ -1,0 +1,30 @@
+/* What lies behind the handles of the C API. */
+#ifndef COLLECTIVE_GROUP_H
+#define COLLECTIVE_GROUP_H
+
+#include "collective/queue.h"
+
+enum { SITE_CACHE = 16 };
+
+typedef struct {
+    const char *file;
+    int line;
+    uint32_t offset;
+} cached_site;
+
+struct instep_group {
+    queue queue;
+    uint64_t key, generation;
+    uint64_t creations; /* of groups within this one */
+    int slot;           /* in the ledger */
+    int rank, size;
+    int32_t *members; /* global ranks */
+    bool is_world;
+    _Atomic int64_t timeout_ns;
+    cached_site sites[SITE_CACHE];
+};
+
+/* The offset of a one-frame stack in the ledger. */
+uint32_t site_record(instep_site where);
+
+#endif

@@ -1,0 +1,143 @@
+/* The C API: issuing calls and waiting for them. */
+#include "collective/group.h"
+
+#include "collective/waiting.h"
+#include "ledger/writer.h"
+
+#include <stdlib.h>
+
+_Static_assert((int)INSTEP_ALL_REDUCE == OP_ALL_REDUCE && (int)INSTEP_BARRIER == OP_BARRIER,
+               "a collective is its operation");
+
+struct instep_request {
+    request request;
+    instep_group *group;
+    span in[INSTEP_MOST_MEMBERS], out[INSTEP_MOST_MEMBERS];
+};
+
+static uint32_t cached_site_record(instep_group *group, instep_site where) {
+    cached_site *entry = &group->sites[(unsigned)where.line % SITE_CACHE];
+    if (entry->file != where.file || entry->line != where.line)
+        *entry = (cached_site){where.file, where.line, site_record(where)};
+    return entry->offset;
+}
+
+/* Cuts a buffer into `parts` spans. Returns the number of elements, or SIZE_MAX if it is bad. */
+static size_t cut(span *spans, int parts, const void *buffer, const size_t *counts, size_t count,
+                  size_t element_bytes) {
+    size_t total = 0;
+    for (int m = 0; m < parts; m++) {
+        size_t elements = counts ? counts[m] : count;
+        if (elements > (size_t)1 << 48 || (elements && !buffer))
+            return SIZE_MAX;
+        spans[m] = (span){elements ? (char *)buffer + total * element_bytes : NULL,
+                          elements * element_bytes};
+        total += elements;
+    }
+    return total;
+}
+
+static instep_status describe(instep_request *made, const instep_call *asked) {
+    const instep_group *group = made->group;
+    operation op = (operation)asked->collective;
+    size_t bytes = dtype_size(asked->dtype), count = op == OP_BARRIER ? 0 : asked->count;
+    if (op < OP_ALL_REDUCE || op > OP_BARRIER || !bytes)
+        return fail(INSTEP_INVALID, "there is no collective %d on type %d", (int)asked->collective,
+                    (int)asked->dtype);
+    if ((asked->in_counts && op != OP_REDUCE_SCATTER && op != OP_ALL_TO_ALL) ||
+        (asked->out_counts && op != OP_ALL_GATHER && op != OP_ALL_TO_ALL))
+        return fail(INSTEP_INVALID, "%s does not take these lists of counts", operation_name(op));
+    if (op != OP_ALL_TO_ALL && (asked->in_counts || asked->out_counts))
+        count = (asked->in_counts ? asked->in_counts : asked->out_counts)[group->rank];
+    bool is_root = asked->root == group->rank;
+    bool has_in = op != OP_BROADCAST && (op != OP_SCATTER || is_root);
+    bool has_out = (op != OP_REDUCE && op != OP_GATHER) || is_root;
+    size_t in = cut(made->in, input_is_split(op) ? group->size : 1, asked->in, asked->in_counts,
+                    has_in ? count : 0, bytes);
+    size_t out = cut(made->out, output_is_split(op) ? group->size : 1, asked->out,
+                     asked->out_counts, has_out ? count : 0, bytes);
+    if (in == SIZE_MAX || out == SIZE_MAX)
+        return fail(INSTEP_INVALID, "%s was given a null buffer or a count above 2^48",
+                    operation_name(op));
+    transfer *plan = &made->request.transfer;
+    plan->op = op;
+    plan->dtype = asked->dtype;
+    plan->reduce = asked->op;
+    plan->root = asked->root;
+    plan->in = made->in;
+    plan->out = made->out;
+    instep_status status = transfer_plan(plan, &group->queue.team);
+    if (status)
+        return status;
+    made->request.timeout_ns = atomic_load_explicit(&group->timeout_ns, memory_order_relaxed);
+    made->request.record = (call){
+        .op = (uint8_t)op,
+        .count = op == OP_ALL_GATHER                      ? out
+                 : input_is_split(op) && op != OP_SCATTER ? in
+                                                          : count,
+        /* The coarse clock costs a fifth of the exact one, which matters beside a 100 ns call. */
+        .time_ns = clock_ns(CLOCK_MONOTONIC_COARSE),
+        .peer = operation_has_root(op) ? group->members[asked->root] : NO_PEER,
+        .dtype = (uint8_t)asked->dtype,
+        .reduce = operation_reduces(op) ? (uint8_t)asked->op : 0,
+        .flags = CALL_SHARED | (op == OP_ALL_TO_ALL ? CALL_SIZE_LOCAL : 0),
+        .element_bytes = op == OP_BARRIER ? 0 : (uint8_t)bytes,
+        .device = CPU_DEVICE};
+    return INSTEP_OK;
+}
+
+static instep_status record(instep_request *made, instep_group *group, const instep_call *asked,
+                            instep_site where) {
+    made->group = group;
+    instep_status status = describe(made, asked);
+    if (!status) {
+        made->request.record.site.offset = cached_site_record(group, where);
+        ledger_issue(group->queue.stream, &made->request.record);
+    }
+    return status;
+}
+
+static instep_status run_now(instep_site where, instep_group *group, const instep_call *asked) {
+    instep_request made;
+    instep_status status = record(&made, group, asked, where);
+    if (status || queue_run(&group->queue, &made.request) == INSTEP_OK)
+        return status;
+    return request_wait(&group->queue, &made.request, &(wait_terms){0});
+}
+
+instep_status instep_issue_at(instep_site where, instep_group *group, const instep_call *asked,
+                              instep_request **started) {
+    if (!group || !asked)
+        return fail(INSTEP_INVALID, "the group or the call is a null pointer");
+    if (!started)
+        return run_now(where, group, asked);
+    *started = NULL;
+    instep_request *made = malloc(sizeof *made);
+    instep_status status = made ? queue_start_worker(&group->queue) : fail_no_memory();
+    if (!status)
+        status = record(made, group, asked, where);
+    if (status) {
+        free(made);
+        return status;
+    }
+    queue_submit(&group->queue, &made->request, RUN_IN_BACKGROUND);
+    *started = made;
+    return INSTEP_OK;
+}
+
+instep_status instep_wait_at(instep_site where, instep_request *started) {
+    if (!started)
+        return fail(INSTEP_INVALID, "the request is a null pointer");
+    queue *owner = &started->group->queue;
+    instep_status status = queue_drive(owner, &started->request, WAIT_AWAKE);
+    if (status)
+        status = request_wait(owner, &started->request, &(wait_terms){.site = site_record(where)});
+    free(started);
+    return status;
+}
+
+instep_status instep_test(instep_request *started) {
+    if (!started)
+        return fail(INSTEP_INVALID, "the request is a null pointer");
+    return queue_result(&started->group->queue, &started->request);
+}

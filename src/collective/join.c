@@ -1,0 +1,210 @@
+#include "collective/join.h"
+
+#include "base/error.h"
+#include "base/share.h"
+#include "base/util.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { POLL_MS = 5 };
+
+/* Sent in turn as: a member's request, the leader's memory, the member's "ready", and "go". */
+typedef struct {
+    int32_t index, size;
+    uint64_t slot_bytes;
+} join_message;
+
+typedef struct {
+    char text[SHARE_NAME_CAPACITY];
+} socket_name;
+
+static _Atomic int team_count, roomy_count;
+
+static void forget_teams(void) {
+    team_count = roomy_count = 0;
+}
+
+static void forget_teams_in_children(void) {
+    pthread_atfork(NULL, NULL, forget_teams);
+}
+
+static socket_name name_of(const team_offer *offer, int member) {
+    socket_name name;
+    snprintf(name.text, sizeof name.text, "team/%016" PRIx64 "/%d", offer->key, member);
+    return name;
+}
+
+instep_status offer_make(team_offer *offer, uint64_t key, int index, int size) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, forget_teams_in_children);
+    *offer = (team_offer){.key = key, .index = index, .size = size, .socket = -1};
+    if (size < 1 || size > INSTEP_MOST_MEMBERS || index < 0 || index >= size)
+        return fail(INSTEP_INVALID,
+                    "shared memory serves 1 to %d ranks on a host, not rank %d of %d",
+                    INSTEP_MOST_MEMBERS, index, size);
+    if (team_count >= MOST_TEAMS)
+        return fail(INSTEP_NO_RESOURCE, "%d groups use shared memory already; free some first",
+                    MOST_TEAMS);
+    offer->slot_bytes =
+        roomy_count < MOST_ROOMY_TEAMS && size > 1 ? ROOMY_SLOT_BYTES : SMALL_SLOT_BYTES;
+    socket_name name = name_of(offer, index);
+    offer->socket = index == 0 ? share_listen(name.text) : share_mark(name.text);
+    if (offer->socket < 0)
+        return fail(INSTEP_NO_RESOURCE, "cannot offer shared memory: %s", strerror(errno));
+    return INSTEP_OK;
+}
+
+void offer_withdraw(team_offer *offer) {
+    share_close(&offer->socket);
+}
+
+static instep_status timed_out(void) {
+    return fail(INSTEP_TIMEOUT, "Timed out waiting for every member to join the group");
+}
+
+static instep_status hear(int socket, join_message *message, int *fds, int64_t deadline_ns) {
+    while (!share_readable(socket, 10 * POLL_MS))
+        if (now_ns() > deadline_ns)
+            return timed_out();
+    if (share_receive(socket, message, sizeof *message, fds) != sizeof *message)
+        return fail(INSTEP_PEER_GONE, "a member could not join the group's shared memory");
+    return INSTEP_OK;
+}
+
+static instep_status map_team(team *self, const team_offer *offer, int fd, size_t slot_bytes) {
+    size_t bytes = team_memory_bytes(offer->size, slot_bytes);
+    void *memory = share_map(fd, bytes, true);
+    if (memory && offer->index == 0)
+        team_prepare(memory, offer->size, slot_bytes);
+    if (memory && team_attach(self, memory, fd, offer->index, offer->size, slot_bytes))
+        return INSTEP_OK;
+    if (memory)
+        munmap(memory, bytes);
+    share_close(&fd);
+    *self = (team){0};
+    return fail(INSTEP_NO_RESOURCE, "cannot map %zu KiB of shared memory", bytes / 1024);
+}
+
+static instep_status admit_one(team_offer *offer, int *members, int *count, int64_t deadline_ns) {
+    int socket = share_accept(offer->socket, NULL);
+    if (socket < 0)
+        return errno == EMFILE || errno == ENFILE
+                   ? fail(INSTEP_NO_RESOURCE, "out of file descriptors; raise ulimit -n")
+                   : INSTEP_OK;
+    join_message request;
+    instep_status status = hear(socket, &request, NULL, deadline_ns);
+    if (!status && (request.size != offer->size || request.index < 1 ||
+                    request.index >= offer->size || members[request.index] >= 0))
+        status = fail(INSTEP_MISMATCH, "a process joined as rank %d of %d, in a group of %d",
+                      request.index, request.size, offer->size);
+    if (status) {
+        share_close(&socket);
+        return status;
+    }
+    members[request.index] = socket;
+    offer->slot_bytes =
+        request.slot_bytes < offer->slot_bytes ? SMALL_SLOT_BYTES : offer->slot_bytes;
+    ++*count;
+    return INSTEP_OK;
+}
+
+static instep_status admit_all(team_offer *offer, int *members, bool offers_are_in,
+                               int64_t deadline_ns) {
+    instep_status status = INSTEP_OK;
+    for (int count = 1; !status && count < offer->size;) {
+        for (int m = 1; offers_are_in && m < offer->size; m++)
+            if (members[m] < 0 && !share_is_marked(name_of(offer, m).text))
+                return fail(INSTEP_PEER_GONE, "member %d does not share memory with this host", m);
+        if (share_readable(offer->socket, POLL_MS))
+            status = admit_one(offer, members, &count, deadline_ns);
+        else if (now_ns() > deadline_ns)
+            status = timed_out();
+    }
+    return status;
+}
+
+static instep_status lead(team *self, team_offer *offer, bool offers_are_in, int64_t deadline_ns) {
+    int members[INSTEP_MOST_MEMBERS], fd = -1;
+    for (int m = 0; m < INSTEP_MOST_MEMBERS; m++)
+        members[m] = -1;
+    instep_status status = admit_all(offer, members, offers_are_in, deadline_ns);
+    join_message message = {.size = offer->size, .slot_bytes = offer->slot_bytes}, reply;
+    if (!status)
+        status =
+            share_create("instep-team", team_memory_bytes(offer->size, offer->slot_bytes), &fd);
+    if (!status)
+        status = map_team(self, offer, fd, offer->slot_bytes);
+    for (int m = 1; !status && m < offer->size; m++)
+        if (!share_send(members[m], &message, sizeof message, &fd, 1))
+            status = fail(INSTEP_PEER_GONE, "member %d could not be given the shared memory", m);
+    for (int m = 1; !status && m < offer->size; m++)
+        status = hear(members[m], &reply, NULL, deadline_ns);
+    for (int m = 1; m < offer->size; m++) {
+        if (!status)
+            share_send(members[m], &message, sizeof message, NULL, 0);
+        share_close(&members[m]);
+    }
+    return status;
+}
+
+static instep_status follow(team *self, team_offer *offer, bool offers_are_in,
+                            int64_t deadline_ns) {
+    socket_name leader = name_of(offer, 0);
+    int socket = share_connect(leader.text), fds[SHARE_MOST_FDS] = {-1, -1};
+    for (; socket < 0 && !offers_are_in; socket = share_connect(leader.text)) {
+        if (now_ns() > deadline_ns)
+            return timed_out();
+        sleep_ms(1);
+    }
+    join_message message = {offer->index, offer->size, offer->slot_bytes};
+    instep_status status = INSTEP_OK;
+    if (socket < 0 || !share_send(socket, &message, sizeof message, NULL, 0))
+        status = fail(INSTEP_PEER_GONE, "member 0 does not share memory with this host");
+    if (!status)
+        status = hear(socket, &message, fds, deadline_ns);
+    if (!status)
+        status = map_team(self, offer, fds[0], MIN(message.slot_bytes, offer->slot_bytes));
+    if (!status) {
+        share_send(socket, &message, sizeof message, NULL, 0);
+        status = hear(socket, &message, NULL, deadline_ns);
+    }
+    share_close(&socket);
+    return status;
+}
+
+static void unmap_team(team *self) {
+    if (self->board) {
+        munmap(self->board, team_memory_bytes(self->size, self->slot_bytes));
+        share_close(&self->fd);
+    }
+    *self = (team){0};
+}
+
+instep_status team_join(team *self, team_offer *offer, bool offers_are_in, int64_t timeout_ns) {
+    *self = (team){0};
+    int64_t deadline_ns = timeout_ns > 0 ? now_ns() + timeout_ns : INT64_MAX;
+    instep_status status = offer->index == 0 ? lead(self, offer, offers_are_in, deadline_ns)
+                                             : follow(self, offer, offers_are_in, deadline_ns);
+    offer_withdraw(offer);
+    if (status) {
+        unmap_team(self);
+        return status;
+    }
+    team_count++;
+    roomy_count += self->slot_bytes == ROOMY_SLOT_BYTES;
+    return INSTEP_OK;
+}
+
+void team_release(team *self) {
+    if (self->board && self->process == getpid()) { /* a forked child is not the member */
+        team_leave(self);
+        team_count--;
+        roomy_count -= self->slot_bytes == ROOMY_SLOT_BYTES;
+    }
+    unmap_team(self);
+}

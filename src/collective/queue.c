@@ -1,0 +1,232 @@
+#include "collective/queue.h"
+
+#include "base/thread.h"
+#include "base/util.h"
+#include "ledger/writer.h"
+
+#include <stdio.h>
+
+/* After a background call the worker polls this often, so that the next one need not wake it. */
+enum { NAP_NS = 1000000, NAPS = 20 };
+
+void queue_open(queue *self, const team *members, int stream) {
+    *self = (queue){.team = *members, .stream = stream};
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&self->wake, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&self->driver, NULL);
+    pthread_mutex_init(&self->lock, NULL);
+}
+
+static instep_status status_of(const request *of) {
+    /* Acquire: pairs with finish(), so the output is there when the status says so. */
+    return atomic_load_explicit(&of->status, memory_order_acquire);
+}
+
+instep_status queue_result(queue *self, const request *of) {
+    instep_status status = status_of(of);
+    /* The text was written once, before the first failed status was published. */
+    return status && status != INSTEP_PENDING ? fail(status, "%s", self->failure_text) : status;
+}
+
+/* Needs `driver`. The members are out of step after a failure, so it is final. */
+static instep_status step(queue *self, request *current, patience how) {
+    if (self->failure)
+        return self->failure;
+    instep_status status =
+        atomic_load_explicit(&self->aborted, memory_order_relaxed)
+            ? fail(INSTEP_PEER_GONE, "the group was aborted or freed on this rank")
+            : transfer_step(&current->transfer, &self->team, how, current->timeout_ns);
+    if (status && status != INSTEP_PENDING) {
+        self->failure = status;
+        snprintf(self->failure_text, sizeof self->failure_text, "%s", instep_last_error());
+        team_give_up(&self->team);
+    }
+    return status;
+}
+
+/* Needs `driver`. The worker gives way between rounds when a thread comes to wait. */
+static instep_status advance(queue *self, request *current, patience how) {
+    instep_status status = INSTEP_OK;
+    while (!status && current->transfer.step < current->transfer.steps)
+        status =
+            how == WAIT_IN_BACKGROUND && self->waiters ? INSTEP_PENDING : step(self, current, how);
+    if (!status)
+        ledger_complete(self->stream, current->record.position);
+    return status;
+}
+
+static void finish(queue *self, request *done, instep_status status, bool attended) {
+    pthread_mutex_lock(&self->lock);
+    self->head = done->next;
+    if (!done->next)
+        self->tail = NULL;
+    pthread_mutex_unlock(&self->lock);
+    atomic_store(&done->status, status); /* its owner may free it from here on */
+    if (!attended && self->on_unattended_finish)
+        self->on_unattended_finish();
+}
+
+/* Needs `driver`. Runs requests until `target`, if there is one, is done. */
+static void work_through(queue *self, const request *target, patience how) {
+    for (request *current; (current = self->head);) {
+        if (target && status_of(target) != INSTEP_PENDING)
+            return;
+        instep_status status = advance(self, current, how);
+        if (status == INSTEP_PENDING)
+            return;
+        finish(self, current, status, current == target);
+    }
+}
+
+static void rest(queue *self) {
+    if (self->naps_left > 0) {
+        self->naps_left--;
+        struct timespec until = timespec_of(now_ns() + NAP_NS);
+        pthread_cond_timedwait(&self->wake, &self->lock, &until);
+    } else {
+        self->worker_is_asleep = true;
+        pthread_cond_wait(&self->wake, &self->lock);
+        self->worker_is_asleep = false;
+    }
+}
+
+static void *work(void *argument) {
+    queue *self = argument;
+    pthread_mutex_lock(&self->lock);
+    while (!self->closing) {
+        if (!self->head || self->waiters) {
+            rest(self);
+            continue;
+        }
+        pthread_mutex_unlock(&self->lock);
+        pthread_mutex_lock(&self->driver);
+        work_through(self, NULL, WAIT_IN_BACKGROUND);
+        pthread_mutex_unlock(&self->driver);
+        pthread_mutex_lock(&self->lock);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+instep_status queue_start_worker(queue *self) {
+    pthread_mutex_lock(&self->lock);
+    if (!self->has_worker && !self->closing)
+        self->has_worker = thread_start(&self->worker, "worker", work, self);
+    bool started = self->has_worker;
+    pthread_mutex_unlock(&self->lock);
+    return started ? INSTEP_OK : fail(INSTEP_NO_RESOURCE, "cannot start a background thread");
+}
+
+void queue_hurry(queue *self) {
+    pthread_mutex_lock(&self->lock);
+    if (self->head)
+        pthread_cond_signal(&self->wake);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void number(queue *self, request *made) {
+    made->transfer.signature.position =
+        atomic_fetch_add_explicit(&self->position, 1, memory_order_relaxed) + 1;
+    made->next = NULL;
+    atomic_init(&made->status, INSTEP_PENDING);
+}
+
+void queue_submit(queue *self, request *made, urgency how) {
+    bool is_small = made->transfer.steps == 1;
+    pthread_mutex_lock(&self->lock);
+    number(self, made);
+    bool is_first = !self->tail;
+    if (is_first)
+        self->head = made;
+    else
+        self->tail->next = made;
+    self->tail = made;
+    if (how != RUN_BY_CALLER) {
+        self->naps_left = NAPS;
+        if (self->worker_is_asleep || !is_small)
+            pthread_cond_signal(&self->wake);
+    }
+    pthread_mutex_unlock(&self->lock);
+    if (how == RUN_BY_CALLER || !is_small)
+        return;
+    /* Publishing a small call costs less than a wake-up, and is all that the others need. */
+    if (pthread_mutex_trylock(&self->driver) == 0) {
+        if (self->head == made || (self->head && self->head->transfer.steps == 1))
+            work_through(self, made, WAIT_NOT_AT_ALL);
+        pthread_mutex_unlock(&self->driver);
+    }
+    if (how == RUN_AT_ONCE)
+        queue_hurry(self);
+}
+
+static bool take_driver(queue *self, patience how) {
+    if (pthread_mutex_trylock(&self->driver) == 0)
+        return true;
+    if (how != WAIT_ONE_SLICE)
+        return false;
+    struct timespec until = timespec_of(clock_ns(CLOCK_REALTIME) + WAIT_SLICE_NS);
+    return pthread_mutex_timedlock(&self->driver, &until) == 0;
+}
+
+instep_status queue_drive(queue *self, request *target, patience how) {
+    /* Counted before the status is read: the worker then either sees us or has finished it. */
+    self->waiters++;
+    if (atomic_load(&target->status) == INSTEP_PENDING && take_driver(self, how)) {
+        work_through(self, target, how);
+        pthread_mutex_unlock(&self->driver);
+    }
+    self->waiters--;
+    instep_status status = queue_result(self, target);
+    if (status != INSTEP_PENDING && self->head)
+        queue_hurry(self);
+    return status;
+}
+
+instep_status queue_run(queue *self, request *made) {
+    if (self->head || pthread_mutex_trylock(&self->driver) != 0) {
+        queue_submit(self, made, RUN_BY_CALLER);
+        return INSTEP_PENDING;
+    }
+    number(self, made);
+    instep_status status = advance(self, made, WAIT_AWAKE);
+    if (status == INSTEP_PENDING) {
+        pthread_mutex_lock(&self->lock);
+        made->next = self->head; /* it has begun, so it goes before anything that came meanwhile */
+        self->head = made;
+        self->tail = self->tail ? self->tail : made;
+        pthread_mutex_unlock(&self->lock);
+    } else {
+        atomic_store_explicit(&made->status, status, memory_order_relaxed);
+    }
+    pthread_mutex_unlock(&self->driver);
+    return status;
+}
+
+void queue_abort(queue *self) {
+    self->aborted = true;
+    team_give_up(&self->team);
+}
+
+void queue_close(queue *self) {
+    if (self->head)
+        queue_abort(self);
+    self->aborted = true;
+    pthread_mutex_lock(&self->lock);
+    bool had_worker = self->has_worker;
+    self->has_worker = false;
+    self->closing = true;
+    pthread_cond_signal(&self->wake);
+    pthread_mutex_unlock(&self->lock);
+    if (had_worker)
+        pthread_join(self->worker, NULL);
+    pthread_mutex_lock(&self->driver);
+    work_through(self, NULL, WAIT_NOT_AT_ALL);
+    if (!self->failure) { /* from now on nothing touches the team */
+        self->failure = INSTEP_PEER_GONE;
+        snprintf(self->failure_text, sizeof self->failure_text, "the group was freed on this rank");
+    }
+    pthread_mutex_unlock(&self->driver);
+}

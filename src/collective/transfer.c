@@ -1,0 +1,333 @@
+#include "collective/transfer.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/util.h"
+
+/* Measured with bench/collectives.c; docs/architecture.md says how. */
+enum {
+    DIRECT_MOST_BYTES = 32 << 10, /* times members: below it, each member folds all of the data */
+    PIECE_LEAST_BYTES = 16 << 10,
+    PIECE_MOST_BYTES = 128 << 10,
+    PIECES_WANTED = 8,
+};
+
+static size_t round_up(size_t bytes, size_t unit) {
+    return (bytes + unit - 1) / unit * unit;
+}
+
+static size_t rounds_for(size_t bytes, size_t piece) {
+    return bytes <= piece ? 1 : (bytes + piece - 1) / piece;
+}
+
+/* The part of `whole` from `offset` on, at most `bytes` long. */
+static span window(span whole, size_t offset, size_t bytes) {
+    if (offset >= whole.bytes)
+        return (span){0};
+    return (span){whole.data + offset, MIN(bytes, whole.bytes - offset)};
+}
+
+static void copy_to(span to, const char *from) {
+    if (to.bytes && to.data != from)
+        memmove(to.data, from, to.bytes);
+}
+
+static void copy_from(char *to, span from) {
+    copy_to((span){to, from.bytes}, from.data);
+}
+
+/* How many parts a member's slot holds: it sends none to itself. */
+static size_t parts_per_slot(const transfer *self, const team *members) {
+    return input_is_split(self->op) && members->size > 1 ? (size_t)members->size - 1 : 1;
+}
+
+static size_t piece_for(const transfer *self, const team *members, size_t longest) {
+    if (longest <= CACHE_LINE)
+        return round_up(longest, 16);
+    size_t room = members->slot_bytes / parts_per_slot(self, members) / CACHE_LINE * CACHE_LINE;
+    /* Several rounds let one member copy in while another copies out. */
+    size_t piece = MAX(longest / PIECES_WANTED, (size_t)PIECE_LEAST_BYTES);
+    piece = MIN(MIN(piece, (size_t)PIECE_MOST_BYTES), longest);
+    return MIN(round_up(piece, CACHE_LINE), room);
+}
+
+static void plan_rounds(transfer *self, const team *members) {
+    size_t size = (size_t)members->size;
+    self->sliced = (self->op == OP_ALL_REDUCE || self->op == OP_REDUCE) && size > 2 &&
+                   self->longest > DIRECT_MOST_BYTES / size;
+    if (self->sliced) {
+        size_t room = members->slot_bytes / size / CACHE_LINE * CACHE_LINE;
+        self->piece = MIN(round_up((self->longest + size - 1) / size, CACHE_LINE), room);
+        self->steps = rounds_for(self->longest, self->piece * size) + 1;
+    } else {
+        self->piece = piece_for(self, members, self->longest);
+        self->steps = rounds_for(self->longest, self->piece);
+    }
+}
+
+/* Every member knows every part's size. Equal parts need no digest. */
+static void sign_parts(transfer *self, const span *parts, int count) {
+    bool even = true;
+    self->longest = self->signature.size = 0;
+    for (int m = 0; m < count; m++) {
+        even &= parts[m].bytes == parts[0].bytes;
+        self->longest = MAX(self->longest, parts[m].bytes);
+        self->signature.size += parts[m].bytes;
+    }
+    for (int m = 0; !even && m < count; m++)
+        self->signature.digest = hash_mix(self->signature.digest, parts[m].bytes);
+}
+
+/* No member knows every size. The digests add up to zero just if both ends of each pair agree. */
+static void sign_pairs(transfer *self, const team *members) {
+    uint64_t me = (uint64_t)members->index;
+    self->longest = 0;
+    for (uint64_t m = 0; m < (uint64_t)members->size; m++) {
+        self->signature.digest += hash_mix(me << 8 | m, self->in[m].bytes);
+        self->signature.digest -= hash_mix(m << 8 | me, self->out[m].bytes);
+        self->longest = MAX(self->longest, self->in[m].bytes);
+    }
+    self->signature.size = self->longest;
+}
+
+static bool parts_have_size(const span *parts, int count, size_t bytes) {
+    for (int m = 0; m < count; m++)
+        if (parts[m].bytes != bytes)
+            return false;
+    return true;
+}
+
+/* Sets the sizes of the signature, and says whether this member's own buffers fit each other. */
+static bool sign_sizes(transfer *self, const team *members) {
+    int me = members->index, size = members->size;
+    bool is_root = self->root == me;
+    const span *in = self->in, *out = self->out;
+    switch (self->op) {
+    case OP_ALL_GATHER: sign_parts(self, out, size); return in->bytes == out[me].bytes;
+    case OP_REDUCE_SCATTER: sign_parts(self, in, size); return in[me].bytes == out->bytes;
+    case OP_ALL_TO_ALL: sign_pairs(self, members); return true;
+    case OP_ALL_REDUCE: sign_parts(self, in, 1); return in->bytes == out->bytes;
+    case OP_REDUCE: sign_parts(self, in, 1); return !is_root || in->bytes == out->bytes;
+    case OP_GATHER:
+        sign_parts(self, in, 1);
+        return !is_root || parts_have_size(out, size, in->bytes);
+    case OP_SCATTER:
+        sign_parts(self, out, 1);
+        return !is_root || parts_have_size(in, size, out->bytes);
+    default: sign_parts(self, out, 1); return true;
+    }
+}
+
+instep_status transfer_plan(transfer *self, const team *members) {
+    self->signature = (signature){.op = (uint8_t)self->op};
+    self->step = 0;
+    self->published = false;
+    if (operation_has_root(self->op)) {
+        if (self->root < 0 || self->root >= members->size)
+            return fail(INSTEP_INVALID, "the root is %d, but the group has ranks 0 to %d",
+                        self->root, members->size - 1);
+        self->signature.root = (uint8_t)self->root;
+    }
+    if (operation_reduces(self->op)) {
+        self->fold = fold_kernel_for(self->dtype, self->reduce);
+        if (!self->fold)
+            return fail(INSTEP_INVALID, "the reduction '%s' is not defined for %s",
+                        reduce_name(self->reduce), dtype_name(self->dtype));
+        self->signature.dtype = (uint8_t)self->dtype;
+        self->signature.reduce = (uint8_t)self->reduce;
+    }
+    if (!sign_sizes(self, members))
+        return fail(INSTEP_INVALID, "the input and output of %s do not have matching sizes",
+                    operation_name(self->op));
+    plan_rounds(self, members);
+    return INSTEP_OK;
+}
+
+static const signature *signature_of(const transfer *self, const team *members, int member) {
+    /* Reading our own slot back would wait for the line that the others have just taken. */
+    return member == members->index ? &self->signature
+                                    : &team_slot(members, member, members->round)->signature;
+}
+
+static void add_signature(text *out, int member, const signature *of) {
+    text_printf(out, "member %d called %s", member, operation_name(of->op));
+    if (operation_reduces(of->op))
+        text_printf(out, " (%s, %s)", dtype_name(of->dtype), reduce_name(of->reduce));
+    if (of->op != OP_BARRIER)
+        text_printf(out, " with %llu bytes", (unsigned long long)of->size);
+    if (operation_has_root(of->op))
+        text_printf(out, " and root %u", of->root);
+    text_printf(out, " as call %u", of->position);
+}
+
+static instep_status refuse(const transfer *self, const team *members, int other) {
+    text message = {0};
+    add_signature(&message, members->index, &self->signature);
+    text_add(&message, ", but ");
+    add_signature(&message, other, signature_of(self, members, other));
+    set_error("the group's calls differ, so no data was moved: %s", text_string(&message));
+    text_free(&message);
+    return INSTEP_MISMATCH;
+}
+
+static instep_status check_signatures(const transfer *self, const team *members) {
+    const signature *mine = &self->signature;
+    bool by_pairs = self->op == OP_ALL_TO_ALL;
+    uint64_t digests = 0;
+    for (int m = 0; m < members->size; m++) {
+        const signature *theirs = signature_of(self, members, m);
+        if (theirs->position != mine->position || theirs->op != mine->op ||
+            theirs->dtype != mine->dtype || theirs->reduce != mine->reduce ||
+            theirs->root != mine->root ||
+            (!by_pairs && (theirs->size != mine->size || theirs->digest != mine->digest)))
+            return refuse(self, members, m);
+        digests += by_pairs ? theirs->digest : 0;
+    }
+    if (digests)
+        return fail(INSTEP_MISMATCH,
+                    "the group's calls differ, so no data was moved: in this "
+                    "all_to_all, a member sends a size that its peer does not expect");
+    return INSTEP_OK;
+}
+
+/* Where `sender` puts this round's piece for `receiver`. */
+static char *piece_in_slot(const transfer *self, const team *members, int sender, int receiver,
+                           size_t piece) {
+    size_t parts = parts_per_slot(self, members);
+    char *data = slot_data(team_slot(members, sender, members->round), parts * piece);
+    return parts == 1 ? data : data + (size_t)(receiver - (receiver > sender)) * piece;
+}
+
+static span this_round(const transfer *self, span whole) {
+    return window(whole, self->step * self->piece, self->piece);
+}
+
+static void fill(const transfer *self, const team *members) {
+    int me = members->index;
+    bool is_root = self->root == me;
+    if (input_is_split(self->op)) {
+        for (int m = 0; m < members->size && (self->op != OP_SCATTER || is_root); m++)
+            if (m != me)
+                copy_from(piece_in_slot(self, members, me, m, self->piece),
+                          this_round(self, self->in[m]));
+        return;
+    }
+    bool sends = self->op == OP_BROADCAST ? is_root : !(operation_has_root(self->op) && is_root);
+    if (sends && self->op != OP_BARRIER && members->size > 1)
+        copy_from(piece_in_slot(self, members, me, me, self->piece),
+                  this_round(self, self->op == OP_BROADCAST ? *self->out : *self->in));
+}
+
+static void drain_reduction(const transfer *self, const team *members) {
+    int me = members->index;
+    const void *inputs[INSTEP_MOST_MEMBERS];
+    span own = this_round(self, self->in[self->op == OP_REDUCE_SCATTER ? me : 0]);
+    if (!own.bytes || (self->op == OP_REDUCE && self->root != me))
+        return;
+    for (int m = 0; m < members->size; m++)
+        inputs[m] = m == me ? own.data : piece_in_slot(self, members, m, me, self->piece);
+    fold_exactly(self->fold, this_round(self, *self->out).data, inputs, members->size,
+                 own.bytes / dtype_size(self->dtype));
+}
+
+/* Each sender cut its parts by its own longest, which its signature gave in the first round. */
+static void drain_pairs(transfer *self, const team *members) {
+    int me = members->index;
+    for (int m = 0; m < members->size; m++) {
+        if (self->step == 0) {
+            size_t longest = signature_of(self, members, m)->size;
+            self->sender_piece[m] = (uint32_t)piece_for(self, members, longest);
+            self->steps = MAX(self->steps, rounds_for(longest, self->sender_piece[m]));
+        }
+        size_t piece = self->sender_piece[m];
+        copy_to(window(self->out[m], self->step * piece, piece),
+                m == me ? this_round(self, self->in[me]).data
+                        : piece_in_slot(self, members, m, me, piece));
+    }
+}
+
+static void drain(transfer *self, const team *members) {
+    int me = members->index, root = self->root;
+    if (operation_reduces(self->op)) {
+        drain_reduction(self, members);
+    } else if (self->op == OP_ALL_TO_ALL) {
+        drain_pairs(self, members);
+    } else if (self->op == OP_ALL_GATHER || (self->op == OP_GATHER && root == me)) {
+        for (int m = 0; m < members->size; m++)
+            copy_to(this_round(self, self->out[m]),
+                    m == me ? this_round(self, *self->in).data
+                            : piece_in_slot(self, members, m, me, self->piece));
+    } else if ((self->op == OP_BROADCAST || self->op == OP_SCATTER) && root != me) {
+        copy_to(this_round(self, *self->out), piece_in_slot(self, members, root, me, self->piece));
+    } else if (self->op == OP_SCATTER) {
+        copy_to(this_round(self, *self->out), this_round(self, self->in[me]).data);
+    }
+}
+
+/*
+ * The sliced reduction: each member folds one slice of each chunk, so the work per member does not
+ * grow with the team. In round k a slot holds its member's input for the others' slices of chunk k
+ * and, at its own place, its folded slice of chunk k - 1.
+ */
+static span slice_of(const transfer *self, const team *members, span whole, size_t chunk, int m) {
+    return window(whole, (chunk * (size_t)members->size + (size_t)m) * self->piece, self->piece);
+}
+
+static char *slice_in_slot(const transfer *self, const team *members, int sender, int owner,
+                           uint32_t round) {
+    return slot_data(team_slot(members, sender, round), SIZE_MAX) + (size_t)owner * self->piece;
+}
+
+static void fill_sliced(const transfer *self, const team *members) {
+    for (int m = 0; m < members->size; m++)
+        if (m != members->index)
+            copy_from(slice_in_slot(self, members, members->index, m, members->round),
+                      slice_of(self, members, *self->in, self->step, m));
+}
+
+static void drain_sliced(const transfer *self, const team *members) {
+    int me = members->index;
+    bool wants_result = self->op == OP_ALL_REDUCE || self->root == me;
+    span own = slice_of(self, members, *self->in, self->step, me);
+    if (own.bytes) {
+        const void *inputs[INSTEP_MOST_MEMBERS];
+        for (int m = 0; m < members->size; m++)
+            inputs[m] = m == me ? own.data : slice_in_slot(self, members, m, me, members->round);
+        /* The next slot is free: all have published this round, so all have read the last one. */
+        char *folded = slice_in_slot(self, members, me, me, members->round + 1);
+        fold_exactly(self->fold, folded, inputs, members->size,
+                     own.bytes / dtype_size(self->dtype));
+        if (wants_result)
+            copy_to(slice_of(self, members, *self->out, self->step, me), folded);
+    }
+    for (int m = 0; m < members->size && wants_result && self->step > 0; m++)
+        if (m != me)
+            copy_to(slice_of(self, members, *self->out, self->step - 1, m),
+                    slice_in_slot(self, members, m, m, members->round));
+}
+
+instep_status transfer_step(transfer *self, team *members, patience how, int64_t timeout_ns) {
+    if (!self->published) {
+        if (self->sliced)
+            fill_sliced(self, members);
+        else
+            fill(self, members);
+        if (self->step == 0)
+            team_slot(members, members->index, members->round)->signature = self->signature;
+        team_publish(members);
+        self->published = true;
+    }
+    instep_status status = team_await(members, how, timeout_ns);
+    if (!status && self->step == 0)
+        status = check_signatures(self, members);
+    if (status)
+        return status;
+    if (self->sliced)
+        drain_sliced(self, members);
+    else
+        drain(self, members);
+    team_next_round(members);
+    self->published = false;
+    self->step++;
+    return INSTEP_OK;
+}

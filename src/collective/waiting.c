@@ -1,0 +1,50 @@
+#include "collective/waiting.h"
+
+#include "ledger/agent.h"
+#include "ledger/writer.h"
+
+static bool is_interrupted(const wait_terms *terms, int wait) {
+    if (!terms->interrupt)
+        return false;
+    ledger_wait_flag(wait, WAIT_INTERRUPTED, true);
+    bool interrupted = terms->interrupt(terms->context);
+    ledger_wait_flag(wait, WAIT_INTERRUPTED, false);
+    return interrupted;
+}
+
+/* The supervisor is about to explain the mismatch, which beats a traceback from every rank. */
+static bool linger(const wait_terms *terms, int wait) {
+    ledger_wait_flag(wait, WAIT_REFUSED, true);
+    for (int64_t start = now_ns(); now_ns() - start < agent_linger_ns();) {
+        sleep_ms(WAIT_SLICE_NS / NS_PER_MS);
+        if (is_interrupted(terms, wait))
+            return false;
+    }
+    return true;
+}
+
+instep_status request_wait(queue *self, request *target, const wait_terms *terms) {
+    instep_status status = queue_drive(self, target, WAIT_AWAKE);
+    if (!status)
+        return status;
+    int64_t start = now_ns(), timeout_ns = terms->limit_ns ? terms->limit_ns : target->timeout_ns;
+    int wait = terms->unrecorded
+                   ? NO_SLOT
+                   : ledger_wait_begin(&target->record, terms->site, seconds_of(timeout_ns), 0);
+    bool expired = false;
+    while (status == INSTEP_PENDING && !expired) {
+        status = queue_drive(self, target, WAIT_ONE_SLICE);
+        if (status == INSTEP_PENDING && is_interrupted(terms, wait))
+            break;
+        expired = terms->limit_ns && now_ns() - start >= terms->limit_ns;
+    }
+    if (status == INSTEP_MISMATCH && wait != NO_SLOT)
+        status = linger(terms, wait) ? queue_result(self, target) : INSTEP_PENDING;
+    if (status == INSTEP_PENDING) {
+        queue_hurry(self);
+        ledger_wait_end(wait, expired ? "the wait timed out" : NULL);
+    } else {
+        ledger_wait_end(wait, status ? instep_last_error() : NULL);
+    }
+    return status;
+}
