@@ -1,0 +1,62 @@
+/*
+ * Who waits for whom. A hold is one thread kept at one gate; a gate is one call, and stays shut
+ * until the ranks that it misses have made theirs. Ranks at the same collective share a gate, so
+ * the graph grows with the number of ranks and not with its square.
+ */
+#ifndef VERDICT_GRAPH_H
+#define VERDICT_GRAPH_H
+
+#include "verdict/verdict.h"
+
+/* A wait this young is not evidence: the ledgers were read one after another. */
+#define SETTLE_NS (300 * NS_PER_MS)
+/* How long the other members get to arrive before blame is laid. */
+#define ARRIVAL_NS (500 * NS_PER_MS)
+
+typedef struct {
+    int *missing; /* ascending */
+    size_t missing_count;
+    const int32_t *members; /* everyone who takes part */
+    size_t member_count;
+    bool any;   /* one of the missing ranks is enough */
+    bool loose; /* the engine may finish it without some of them */
+    bool has_unknown, has_cut_off;
+} gate;
+
+typedef struct {
+    int rank;
+    size_t gate;
+    const wait_view *wait;
+    bool queued;   /* on a device's queue: the rank may not be blocked yet */
+    bool presumed; /* queued, and nothing says whether it has finished */
+} hold;
+
+typedef struct {
+    gate *gates;
+    hold *holds;        /* by rank; those of ended ranks show where they were */
+    size_t *first_hold; /* by rank, with one more at the end */
+    size_t gate_count, hold_count;
+} graph;
+
+bool graph_build(graph *out, const snapshot *job, pool *memory);
+/* The gate of a call that `rank` made. */
+bool gate_build(gate *out, const snapshot *job, int rank, const call *made, pool *memory);
+
+static inline bool hold_is_settled(const snapshot *job, const hold *held) {
+    const rank_state *rank = &job->ranks[held->rank];
+    return rank->presence == RANK_ALIVE && !rank->stopped &&
+           job->now_ns - held->wait->since_ns >= SETTLE_NS;
+}
+
+/* How long it has counted as stuck: a rank whose other threads make calls is not. */
+static inline int64_t hold_counted_ns(const snapshot *job, const hold *held) {
+    int64_t from = MAX(held->wait->since_ns, job->ranks[held->rank].view->active_ns);
+    return job->now_ns - MAX(from, job->counted_from_ns);
+}
+
+static inline int compare_ranks(const void *left, const void *right) {
+    int a = *(const int *)left, b = *(const int *)right;
+    return (a > b) - (a < b);
+}
+
+#endif

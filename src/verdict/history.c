@@ -1,0 +1,123 @@
+/* What the recent calls say about where two ranks fell out of step. */
+#include "verdict/judging.h"
+
+#include "base/map.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    const call *own, *others;
+} pair;
+
+bool call_is_routine(const ledger_view *view, const call *made) {
+    for (size_t i = 0; i < view->call_count; i++) {
+        const call *earlier = &view->calls[i];
+        if (earlier->stream == made->stream && earlier->position < made->position &&
+            earlier->site.stack->place == made->site.stack->place &&
+            call_difference(earlier, made) == CALLS_AGREE)
+            return true;
+    }
+    return false;
+}
+
+/* The calls that the two ranks paired up before `exposed`, oldest first. */
+static size_t align(pair *pairs, const ledger_view *own, const ledger_view *others,
+                    const call *exposed) {
+    size_t count = 0, k = 0;
+    for (size_t i = 0; i < own->call_count; i++) {
+        const call *mine = &own->calls[i];
+        if (mine->stream != exposed->stream || mine->position >= exposed->position)
+            continue;
+        while (k < others->call_count && (others->calls[k].stream != mine->stream ||
+                                          others->calls[k].position < mine->position))
+            k++;
+        if (k < others->call_count && others->calls[k].position == mine->position)
+            pairs[count++] = (pair){mine, &others->calls[k]};
+    }
+    return count;
+}
+
+/* How far `a` is ahead of `b` in forward passes, backward passes and optimizer steps. */
+static uint64_t lead(const call *a, const call *b) {
+    return hash_mix(hash_mix(a->forwards - b->forwards, a->backwards - b->backwards),
+                    a->steps - b->steps);
+}
+
+static bool stride_is_new(const pair *pairs, size_t at, bool own) {
+    uint64_t stride = 0;
+    for (size_t i = at; i > 0; i--) {
+        uint64_t then =
+            own ? lead(pairs[i].own, pairs[i - 1].own) : lead(pairs[i].others, pairs[i - 1].others);
+        if (i < at && then == stride)
+            return false;
+        stride = i == at ? then : stride;
+    }
+    return true;
+}
+
+/* The first pair from which one rank's step counters stay shifted against the other's. */
+static size_t drift_in_counters(const pair *pairs, size_t count, drift *found) {
+    uint64_t before = count ? lead(pairs[0].own, pairs[0].others) : 0;
+    size_t at = count;
+    while (at > 0 && lead(pairs[at - 1].own, pairs[at - 1].others) != before)
+        at--;
+    if (at == count || at == 0)
+        return count;
+    const pair *now = &pairs[at], *last = &pairs[at - 1];
+#define EXTRA(counter)                                                                             \
+    (int)((now->own->counter - now->others->counter) - (last->own->counter - last->others->counter))
+    found->kind = DRIFT_IN_COUNTERS;
+    found->forwards = EXTRA(forwards);
+    found->backwards = EXTRA(backwards);
+    found->steps = EXTRA(steps);
+#undef EXTRA
+    found->rank_deviated = stride_is_new(pairs, at, true) && !stride_is_new(pairs, at, false);
+    return at;
+}
+
+/*
+ * The first pair made from different lines, one of which the other rank also uses. Two lines that
+ * each belong to one rank are just the two arms of an `if`.
+ */
+static size_t drift_in_sites(const pair *pairs, size_t count, size_t before, drift *found) {
+    enum { BY_OWN = 1, BY_OTHER = 2 };
+    map users = {0};
+    for (size_t i = 0; i < 2 * count; i++) {
+        const call *made = i % 2 ? pairs[i / 2].others : pairs[i / 2].own;
+        map_value *slot = map_slot(&users, hash_mix(0, made->site.stack->place));
+        if (slot)
+            slot->number |= i % 2 ? BY_OTHER : BY_OWN;
+    }
+    size_t at = 0;
+    for (; at < before; at++) {
+        uint64_t own = pairs[at].own->site.stack->place,
+                 others = pairs[at].others->site.stack->place;
+        const map_value *own_users = map_find(&users, hash_mix(0, own));
+        const map_value *others_users = map_find(&users, hash_mix(0, others));
+        if (own == others || !own || !others || !own_users || !others_users ||
+            (own_users->number == BY_OWN && others_users->number == BY_OTHER))
+            continue;
+        found->kind = DRIFT_IN_SITES;
+        found->rank_deviated = own_users->number == BY_OWN;
+        break;
+    }
+    map_free(&users);
+    return at;
+}
+
+drift find_drift(const snapshot *job, int rank, int other, const call *exposed) {
+    drift found = {.rank = rank, .other = other};
+    const ledger_view *own = job->ranks[rank].view;
+    pair *pairs =
+        operation_is_collective(exposed->op) ? calloc(own->call_count + 1, sizeof *pairs) : NULL;
+    if (!pairs)
+        return found;
+    size_t count = align(pairs, own, job->ranks[other].view, exposed);
+    size_t at = drift_in_sites(pairs, count, drift_in_counters(pairs, count, &found), &found);
+    if (found.kind) {
+        found.own = pairs[at].own;
+        found.others = pairs[at].others;
+    }
+    free(pairs);
+    return found;
+}
