@@ -1,0 +1,207 @@
+#include "report/story.h"
+
+#include "report/fields.h"
+#include "verdict/graph.h"
+
+#include <stdlib.h>
+
+enum {
+    FEATURED_RANKS = 32,
+    RECENT_CALLS = 5,
+    TIMELINE_CALLS = 48,
+    MOST_AWAITED = 256,
+    MOST_HOSTS = 8
+};
+
+typedef struct {
+    story story;
+    text words;
+} builder;
+
+static json_t *frames_json(builder *self, const call_stack *stack, int from) {
+    json_t *frames = json_array();
+    for (int i = from; i < stack->depth; i++) {
+        const frame *at = &stack->frames[i];
+        json_t *entry = json_object();
+        put_string(entry, "file", at->file);
+        put_number(entry, "line", at->line);
+        put_string(entry, "function", at->function);
+        if (at->is_user && at->line > 0) {
+            put_flag(entry, "user", true);
+            put_string(entry, "source", source_at(&self->story.sources, at->file, at->line).code);
+        }
+        json_array_append_new(frames, entry);
+    }
+    return frames;
+}
+
+/* torch's frames on top of a call's stack are the call itself, which `doing` describes. */
+static int frames_of_the_call(const call_stack *stack) {
+    int count = 0;
+    while (count < stack->user && (frame_is_torch(&stack->frames[count]) ||
+                                   ends_with(stack->frames[count].file, "/contextlib.py")))
+        count++;
+    return count;
+}
+
+/* The library function through which the user made a call that their line does not show. */
+static const char *hidden_caller(const call_stack *stack, const call *made) {
+    const frame *called = frame_called_by_user(stack);
+    if (stack_find(stack, "/torch/nn/parallel/distributed.py", "_pre_forward"))
+        return "the forward of DistributedDataParallel";
+    if (made->flags & CALL_GRADIENTS)
+        return "the backward pass";
+    if (stack_find(stack, "/torch/nn/parallel/distributed.py", "__init__"))
+        return "the constructor of DistributedDataParallel";
+    return called && !strstr(called->file, "/torch/distributed/") ? called->function : "";
+}
+
+static json_t *call_json(builder *self, const ledger_view *view, const call *made) {
+    json_t *entry = json_object();
+    put_number(entry, "position", (json_int_t)(made->position & INT64_MAX));
+    put_string(entry, "operation", operation_name(made->op));
+    text_add_call(&self->words, made);
+    put_text(entry, "call", &self->words);
+    say_group(&self->words, view,
+              made->op == OP_INIT || made->op == OP_NEW_GROUP ? made->count : made->stream);
+    put_text(entry, "group", &self->words);
+    say_place(&self->words, made->site.stack);
+    put_text(entry, "place", &self->words);
+    put_number(entry, "step", made->steps);
+    put_real(entry, "seconds_ago", seconds_of(self->story.job->now_ns - made->time_ns));
+    return entry;
+}
+
+/* The rank's last calls, up to `last` and on its stream if there is one. */
+static json_t *calls_json(builder *self, const ledger_view *view, const call *last, size_t most) {
+    json_t *calls = json_array();
+    for (size_t i = view->call_count; i-- && json_array_size(calls) < most;) {
+        const call *made = &view->calls[i];
+        if (!last || (made->stream == last->stream && made->position <= last->position))
+            json_array_insert_new(calls, 0, call_json(self, view, made));
+    }
+    return calls;
+}
+
+static json_t *hosts_json(const snapshot *job, const party *who) {
+    json_t *hosts = json_array();
+    for (size_t i = 0; i < who->count && json_array_size(hosts) < MOST_HOSTS; i++) {
+        const char *host = job->ranks[who->ranks[i]].host;
+        if (*host && (i == 0 || strcmp(host, job->ranks[who->ranks[i - 1]].host) != 0))
+            json_array_append_new(hosts, printable_json(host));
+    }
+    return hosts;
+}
+
+static json_t *party_json(builder *self, const party *who) {
+    const snapshot *job = self->story.job;
+    const finding *found = self->story.found;
+    int rank = who->ranks[0];
+    const role *part = &found->roles[rank];
+    const call_stack *stack =
+        who->likeness == ALIKE_IN_NOTHING ? &empty_stack : story_stack(&self->story, rank);
+    json_t *entry = json_object();
+    json_object_set_new(entry, "ranks", ranks_json(who->ranks, who->count));
+    say_doing(&self->words, &self->story, who);
+    put_text(entry, "doing", &self->words);
+    put_flag(entry, "suspect", who->is_suspect);
+    put_flag(entry, "in_call", part->call != NULL);
+    json_object_set_new(entry, "hosts", hosts_json(job, who));
+    json_object_set_new(entry, "stack",
+                        frames_json(self, stack, part->call ? frames_of_the_call(stack) : 0));
+    if (who->likeness != ALIKE_EXACTLY)
+        return entry;
+    if (part->call && *hidden_caller(stack, part->call))
+        put_string(entry, "via", hidden_caller(stack, part->call));
+    if (part->wait) {
+        int64_t until = part->wait->failed_ns ? part->wait->failed_ns : job->now_ns;
+        put_real(entry, "waited_seconds", seconds_of(until - part->wait->since_ns));
+        put_flag(entry, "waits_for_any", part->awaits_any);
+        json_object_set_new(
+            entry, "waits_for",
+            ranks_json(part->awaited, MIN(part->awaited_count, (size_t)MOST_AWAITED)));
+        if (part->wait->failed_ns && part->call->op != OP_STORE)
+            put_string(entry, "error", part->wait->detail);
+    }
+    bool on_one_stream = found->verdict == VERDICT_MISMATCH && part->call && !part->wait;
+    json_object_set_new(
+        entry, "last_calls",
+        calls_json(self, job->ranks[rank].view, on_one_stream ? part->call : NULL, RECENT_CALLS));
+    return entry;
+}
+
+static json_t *rank_json(builder *self, int number) {
+    const rank_state *rank = &self->story.job->ranks[number];
+    json_t *entry = json_object(), *threads = json_array();
+    put_number(entry, "rank", number);
+    put_string(entry, "host", rank->host);
+    put_number(entry, "process", rank->process);
+    put_number(entry, "forwards", rank->view->forwards);
+    put_number(entry, "backwards", rank->view->backwards);
+    put_number(entry, "steps", rank->view->steps);
+    if (rank->presence == RANK_ENDED && rank->exit_code != EXIT_UNKNOWN)
+        put_number(entry, "exit_code", rank->exit_code);
+    json_object_set_new(entry, "calls", calls_json(self, rank->view, NULL, TIMELINE_CALLS));
+    for (size_t i = 0; i < rank->thread_count; i++) {
+        const thread_state *state = &rank->threads[i];
+        json_t *thread = json_object();
+        put_number(thread, "process", state->process);
+        put_number(thread, "thread", state->thread);
+        put_string(thread, "name", state->name);
+        put_string(thread, "state", state->blocked_on);
+        json_object_set_new(thread, "python", frames_json(self, state->python, 0));
+        json_object_set_new(thread, "native", frames_json(self, state->native, 0));
+        json_array_append_new(threads, thread);
+    }
+    json_object_set_new(entry, "threads", threads);
+    return entry;
+}
+
+/* Equal when the same fault comes back at the same line; 0 if no line is at fault. */
+static json_int_t fingerprint(const story *told) {
+    const finding *found = told->found;
+    if (!found->suspect_count ||
+        (found->verdict == VERDICT_EXITED && !told->job->ranks[found->suspects[0]].view->raised_ns))
+        return 0;
+    uint64_t place = story_stack(told, found->suspects[0])->place;
+    return place ? (json_int_t)(hash_mix(found->verdict, place) >> 12) : 0;
+}
+
+static json_t *new_list(json_t *report, const char *key) {
+    json_object_set_new(report, key, json_array());
+    return json_object_get(report, key);
+}
+
+json_t *report_build(const snapshot *job, const finding *found, double decided_at) {
+    builder self = {0};
+    json_t *report = story_start(&self.story, job, found) && job->size > 0 ? json_object() : NULL;
+    if (report) {
+        put_number(report, "format", REPORT_FORMAT);
+        put_string(report, "verdict", verdict_name(found->verdict));
+        say_summary(&self.words, &self.story);
+        put_text(report, "summary", &self.words);
+        json_object_set_new(report, "suspects", ranks_json(found->suspects, found->suspect_count));
+        put_real(report, "decided_at", decided_at);
+        put_number(report, "exit_code", found->exit_code);
+        put_flag(report, "proved",
+                 found->basis >= BASIS_SETTLING && found->nuance != NUANCE_TIMED_OUT);
+        put_number(report, "world_size", job->size);
+        put_number(report, "fingerprint", fingerprint(&self.story));
+        if (found->drift.kind)
+            put_number(report, "out_of_step_since",
+                       (json_int_t)(found->drift.own->position & INT64_MAX));
+        list_evidence(new_list(report, "evidence"), &self.story);
+        list_advice(new_list(report, "advice"), &self.story);
+        json_t *parties = new_list(report, "parties"), *ranks = new_list(report, "ranks");
+        for (size_t i = 0; i < self.story.party_count; i++)
+            json_array_append_new(parties, party_json(&self, &self.story.parties[i]));
+        int featured[FEATURED_RANKS];
+        size_t count = report_featured_ranks(job, found, featured, FEATURED_RANKS);
+        qsort(featured, count, sizeof *featured, compare_ranks);
+        for (size_t i = 0; i < count; i++)
+            json_array_append_new(ranks, rank_json(&self, featured[i]));
+    }
+    story_free(&self.story);
+    text_free(&self.words);
+    return report;
+}

@@ -1,0 +1,128 @@
+/* What else the snapshot shows, and what it does not settle. */
+#include "report/story.h"
+
+#include "report/fields.h"
+#include "verdict/threads.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { MOST_SUSPECTS_DESCRIBED = 2, MOST_WORKERS_DESCRIBED = 2 };
+
+static void end_sentence(json_t *sentences, text *words) {
+    if (words->length)
+        json_array_append_new(sentences, printable_json(text_string(words)));
+    text_clear(words);
+}
+
+static void say_extra(text *out, int count, const char *one, const char *several) {
+    if (count)
+        text_printf(out, "%s %d %s %s", ends_with(text_string(out), " ran") ? "" : " and",
+                    abs(count), count > 0 ? "more" : "fewer", abs(count) == 1 ? one : several);
+}
+
+static void say_drift(text *out, const drift *slip) {
+    text_printf(out, "Ranks %d and %d fell out of step earlier, at call %" PRIu64, slip->rank,
+                slip->other, slip->own->position);
+    if (slip->others->steps)
+        text_printf(out, " (after optimizer step %u)", slip->others->steps);
+    if (slip->kind == DRIFT_IN_COUNTERS) {
+        text_printf(out, ": just before it, rank %d ran", slip->rank);
+        say_extra(out, slip->forwards, "forward pass", "forward passes");
+        say_extra(out, slip->backwards, "backward pass", "backward passes");
+        say_extra(out, slip->steps, "optimizer step", "optimizer steps");
+    } else {
+        text_printf(out, ": rank %d made it at ", slip->rank);
+        say_place(out, slip->own->site.stack);
+        text_printf(out, " and rank %d at ", slip->other);
+        say_place(out, slip->others->site.stack);
+    }
+    text_add(out, ". Unless that is meant, the calls since then combined unrelated values, and "
+                  "their results are suspect.");
+}
+
+static const char *doubt_of(const finding *found) {
+    switch (found->nuance) {
+    case NUANCE_SHORT_TIMEOUT:
+        return "The cycle is not proved: one of its waits has a timeout of a minute or less, and "
+               "the job may catch that error.";
+    case NUANCE_ON_STORE:
+        return "The cycle is not proved: something outside the job could still set the key.";
+    case NUANCE_OTHER_THREADS:
+        return "The cycle is not proved: one of its ranks has another thread that might act.";
+    case NUANCE_QUEUED:
+        return "These calls were queued on a device, so a rank may have run on to a later sync. "
+               "The lines shown are where the calls were issued.";
+    case NUANCE_UNSEEN_PEER:
+        return "The awaited ranks cannot be observed: they are on a host without a link, or run "
+               "without instep's tap.";
+    case NUANCE_TIMED_OUT:
+        return "The job's own timeout raised an error, and the job failed of it.";
+    case NUANCE_ALL_IDLE:
+        return found->verdict == VERDICT_TRANSPORT
+                   ? "The engine does not say whether the last calls finished. Every rank is idle "
+                     "after issuing the same ones."
+                   : "";
+    default: return "";
+    }
+}
+
+static void describe_workers(json_t *sentences, text *words, const rank_state *rank, int number) {
+    size_t described = 0;
+    for (size_t i = 0; i < rank->thread_count && described < MOST_WORKERS_DESCRIBED; i++) {
+        const thread_state *worker = &rank->threads[i];
+        if (worker->process == rank->process || worker->thread != worker->process)
+            continue;
+        /* A loader worker that only waits for work is of no interest. */
+        const frame *loop = stack_find(worker->python, "/torch/utils/data/", "_worker_loop");
+        if (loop &&
+            (worker->python->user < 0 || &worker->python->frames[worker->python->user] > loop) &&
+            !stack_find(worker->python, "/torch/utils/data/", "fetch"))
+            continue;
+        if (stack_find(worker->python, "/multiprocessing/resource_tracker.py", ""))
+            continue;
+        text_printf(words, "Rank %d's %s (process %d) is %s", number,
+                    loop ? "loader worker" : worker->name, worker->process,
+                    *worker->blocked_on ? worker->blocked_on : "alive");
+        text_add(words, worker->python->depth ? " at " : "");
+        say_place(words, worker->python);
+        text_add(words, ".");
+        end_sentence(sentences, words);
+        described++;
+    }
+}
+
+static void describe_suspect(json_t *sentences, text *words, const story *self, int number) {
+    const rank_state *rank = &self->job->ranks[number];
+    const role *part = &self->found->roles[number];
+    if (rank->presence == RANK_ALIVE && rank->view->raised_ns && rank_has_free_thread(rank))
+        text_printf(words, "Rank %d cannot exit, because a thread that is not a daemon still runs.",
+                    number);
+    else if (!part->call && rank->view->call_count && !rank->view->raised_stack->depth &&
+             !(rank_main_thread(rank) && rank_main_thread(rank)->python->depth))
+        text_printf(words, "The line shown for rank %d is that of its last call, not where it %s.",
+                    number, rank->presence == RANK_ENDED ? "ended" : "is now");
+    end_sentence(sentences, words);
+    if (self->found->verdict == VERDICT_STALL)
+        describe_workers(sentences, words, rank, number);
+}
+
+void list_evidence(json_t *sentences, story *self) {
+    const finding *found = self->found;
+    text words = {0};
+    if (found->drift.kind)
+        say_drift(&words, &found->drift);
+    end_sentence(sentences, &words);
+    text_add(&words, doubt_of(found));
+    end_sentence(sentences, &words);
+    bool is_symmetric = found->verdict == VERDICT_MISMATCH || found->verdict == VERDICT_DEADLOCK;
+    if (is_symmetric && !found->suspect_count)
+        text_add(&words, "The evidence does not settle which rank is wrong.");
+    end_sentence(sentences, &words);
+    for (size_t i = 0; i < MIN(found->suspect_count, (size_t)MOST_SUSPECTS_DESCRIBED); i++)
+        describe_suspect(sentences, &words, self, found->suspects[i]);
+    if (find_gpu_misuse(self->job, &words) && words.bytes)
+        words.bytes[0] = 'R'; /* it begins with "rank" */
+    end_sentence(sentences, &words);
+    text_free(&words);
+}

@@ -1,0 +1,60 @@
+/* Reading and writing the fields of a JSON document, where text may be anything. */
+#ifndef REPORT_FIELDS_H
+#define REPORT_FIELDS_H
+
+#include "base/text.h"
+
+#include <jansson.h>
+
+/* Valid UTF-8 that no terminal acts on, whatever bytes come in. */
+json_t *printable_json(const char *string);
+json_t *ranks_json(const int *ranks, size_t count);
+
+static inline void put_string(json_t *object, const char *key, const char *string) {
+    json_object_set_new(object, key, printable_json(string));
+}
+
+/* Empties `from` for its next use. */
+static inline void put_text(json_t *object, const char *key, text *from) {
+    put_string(object, key, text_string(from));
+    text_clear(from);
+}
+
+static inline void put_number(json_t *object, const char *key, json_int_t number) {
+    json_object_set_new(object, key, json_integer(number));
+}
+
+static inline void put_real(json_t *object, const char *key, double number) {
+    json_object_set_new(object, key, json_real(number));
+}
+
+static inline void put_flag(json_t *object, const char *key, bool value) {
+    json_object_set_new(object, key, json_boolean(value));
+}
+
+static inline const char *string_of(const json_t *value) {
+    return json_is_string(value) ? json_string_value(value) : "";
+}
+
+static inline const char *get_string(const json_t *object, const char *key) {
+    return string_of(json_object_get(object, key));
+}
+
+static inline json_int_t get_number(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+static inline double get_real(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+static inline bool get_flag(const json_t *object, const char *key) {
+    return json_is_true(json_object_get(object, key));
+}
+
+/* "ranks 0-2" for an array of ranks. */
+void text_add_json_ranks(text *out, const json_t *ranks);
+/* The frame of a stack that the user should look at, or NULL. */
+const json_t *user_frame(const json_t *stack);
+
+#endif

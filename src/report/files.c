@@ -1,0 +1,172 @@
+/* Reports on disk. */
+#include "report/report.h"
+
+#include "base/error.h"
+#include "report/fields.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The JSON goes last: whoever waits for it finds the others in place. */
+static const char *const endings[] = {"txt", "html", "json"};
+
+instep_status report_prepare_folder(const char *folder) {
+    char path[PATH_MAX];
+    if (!*folder || strlen(folder) >= sizeof path - 64)
+        return fail(INSTEP_INVALID,
+                    "the report folder's name is empty or too long; choose another with --report");
+    snprintf(path, sizeof path, "%s/", folder);
+    int error = 0;
+    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = 0;
+        error = mkdir(path, 0777) < 0 && errno != EEXIST && !error ? errno : error;
+        *slash = '/';
+    }
+    snprintf(path, sizeof path, "%s/.probe-XXXXXX", folder);
+    int fd = mkostemp(path, O_CLOEXEC);
+    if (fd < 0)
+        return fail(INSTEP_INVALID,
+                    "cannot write to the report folder %s: %s; choose another with --report",
+                    folder, strerror(errno == ENOENT && error ? error : errno));
+    close(fd);
+    unlink(path);
+    return INSTEP_OK;
+}
+
+static bool write_draft(int folder, const char *name, const text *content) {
+    int fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    size_t done = 0;
+    for (ssize_t wrote = 0; fd >= 0 && done < content->length && wrote >= 0;) {
+        wrote = write(fd, content->bytes + done, content->length - done);
+        done += wrote > 0 ? (size_t)wrote : 0;
+    }
+    bool whole = fd >= 0 && done == content->length && fsync(fd) == 0;
+    int error = errno;
+    if (fd >= 0)
+        close(fd);
+    errno = error;
+    return whole;
+}
+
+static bool any_exists(int folder, const char *stem) {
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        char name[64];
+        snprintf(name, sizeof name, "%s.%s", stem, endings[i]);
+        if (faccessat(folder, name, F_OK, AT_SYMLINK_NOFOLLOW) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool rename_all(int folder, const char *from_stem, const char *to_stem) {
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        char from[96], to[96];
+        snprintf(from, sizeof from, "%s.%s", from_stem, endings[i]);
+        snprintf(to, sizeof to, "%s.%s", to_stem, endings[i]);
+        if (renameat(folder, from, folder, to) < 0 && errno != ENOENT)
+            return false;
+    }
+    return true;
+}
+
+static bool number_earlier_report(int folder) {
+    char stem[32] = "report";
+    for (int number = 1; any_exists(folder, stem); number++)
+        snprintf(stem, sizeof stem, "report-%d", number);
+    return strcmp(stem, "report") == 0 || rename_all(folder, "report", stem);
+}
+
+static int append_json(const char *bytes, size_t size, void *out) {
+    text_add_bytes(out, bytes, size);
+    return 0;
+}
+
+instep_status report_save(const char *path, const json_t *report) {
+    instep_status status = report_prepare_folder(path);
+    if (status)
+        return status;
+    text contents[COUNT_OF(endings)] = {0};
+    report_render_text(&contents[0], report, (text_style){.all_threads = true});
+    report_render_html(&contents[1], report);
+    size_t layout = get_number(report, "world_size") <= 1024 ? JSON_INDENT(1) : JSON_COMPACT;
+    json_dump_callback(report, append_json, &contents[2], layout | JSON_REAL_PRECISION(14));
+    text_add(&contents[2], "\n");
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    char draft[64], name[96];
+    snprintf(draft, sizeof draft, ".draft-%d-%llx", getpid(),
+             (unsigned long long)clock_ns(CLOCK_REALTIME));
+    bool saved = folder >= 0;
+    for (size_t i = 0; saved && i < COUNT_OF(endings); i++) {
+        snprintf(name, sizeof name, "%s.%s", draft, endings[i]);
+        saved = !contents[i].failed && write_draft(folder, name, &contents[i]);
+    }
+    /* Two jobs, or two hosts, may share the folder. Nothing may wait for ever, not even this. */
+    for (int tries = 0;
+         saved && tries < 200 && flock(folder, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
+         tries++)
+        sleep_ms(10);
+    saved = saved && number_earlier_report(folder) && rename_all(folder, draft, "report");
+    if (!saved)
+        status =
+            fail(INSTEP_NO_RESOURCE, "cannot save the report in %s: %s", path, strerror(errno));
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        snprintf(name, sizeof name, "%s.%s", draft, endings[i]);
+        if (!saved && folder >= 0)
+            unlinkat(folder, name, 0);
+        text_free(&contents[i]);
+    }
+    if (folder >= 0)
+        close(folder);
+    return status;
+}
+
+instep_status report_parse(const char *bytes, size_t size, json_t **report) {
+    *report = NULL;
+    if (size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0))
+        return fail(INSTEP_INVALID, "it is saved as UTF-16; save it as UTF-8");
+    size_t mark = size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    json_error_t error;
+    json_t *parsed = json_loadb(bytes + mark, size - mark, 0, &error);
+    if (!parsed)
+        return fail(INSTEP_INVALID, "it is not valid JSON: %s, at line %d", error.text, error.line);
+    double format = get_real(parsed, "format");
+    instep_status status = INSTEP_OK;
+    if (format > REPORT_FORMAT)
+        status = fail(INSTEP_INVALID,
+                      "it has format %.0f, and this instep reads up to %d; upgrade instep", format,
+                      REPORT_FORMAT);
+    else if (format < 1 || !*get_string(parsed, "verdict") ||
+             !json_is_array(json_object_get(parsed, "parties")))
+        status = fail(INSTEP_INVALID,
+                      "it is not an instep report, which has a format, a verdict and parties");
+    if (status)
+        json_decref(parsed);
+    *report = status ? NULL : parsed;
+    return status;
+}
+
+instep_status report_load(const char *path, json_t **report) {
+    struct stat info;
+    text file = {0}, content = {0};
+    text_printf(&file, "%s%s", path,
+                stat(path, &info) == 0 && S_ISDIR(info.st_mode) ? "/report.json" : "");
+    instep_status status = INSTEP_OK;
+    if (!text_add_file(&content, text_string(&file), REPORT_MOST_BYTES + 1))
+        status = fail(INSTEP_INVALID, "%s; give the folder that --report named", strerror(errno));
+    else if (content.length > REPORT_MOST_BYTES)
+        status =
+            fail(INSTEP_INVALID, "it is larger than the limit of %d MiB", REPORT_MOST_BYTES >> 20);
+    else
+        status = report_parse(text_string(&content), content.length, report);
+    if (status)
+        set_error("cannot read %s: %s", text_string(&file), instep_last_error());
+    text_free(&file);
+    text_free(&content);
+    return status;
+}

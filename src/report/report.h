@@ -1,0 +1,35 @@
+/* A report is one JSON document, made from a finding. Text and HTML are made from the document. */
+#ifndef REPORT_REPORT_H
+#define REPORT_REPORT_H
+
+#include "verdict/verdict.h"
+
+#include <jansson.h>
+
+enum { REPORT_FORMAT = 1, REPORT_MOST_BYTES = 64 << 20 };
+
+/* Reads the user's source files to quote them. NULL if out of memory. */
+json_t *report_build(const snapshot *job, const finding *found, double decided_at);
+
+/* The ranks whose threads a report shows, suspects first. Returns how many it wrote. */
+size_t report_featured_ranks(const snapshot *job, const finding *found, int *ranks, size_t most);
+
+typedef struct {
+    bool colour;
+    bool is_notice;   /* the job goes on */
+    bool all_threads; /* also print every stack */
+} text_style;
+
+/* Both take any JSON: what is missing or has the wrong type is left out. */
+void report_render_text(text *out, const json_t *report, text_style style);
+void report_render_html(text *out, const json_t *report);
+
+/* Makes the folder and checks that it can be written. */
+instep_status report_prepare_folder(const char *folder);
+/* Writes report.json, .txt and .html, each whole or not at all. Earlier ones get a number. */
+instep_status report_save(const char *folder, const json_t *report);
+/* `path` is a report's folder or its JSON file. */
+instep_status report_load(const char *path, json_t **report);
+instep_status report_parse(const char *bytes, size_t size, json_t **report);
+
+#endif

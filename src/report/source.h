@@ -1,0 +1,29 @@
+/* The user's source files, for quoting lines and for seeing what encloses them. */
+#ifndef REPORT_SOURCE_H
+#define REPORT_SOURCE_H
+
+#include "base/map.h"
+#include "ledger/stack.h"
+
+#include <stdbool.h>
+
+typedef struct {
+    pool memory;
+    map files;
+} sources;
+
+typedef struct {
+    const char *file;
+    int number;       /* 0 if there is no such line */
+    const char *code; /* without its indentation */
+} source_line;
+
+void sources_free(sources *cache);
+/* `code` is "" if the file cannot be read. */
+source_line source_at(sources *cache, const char *file, int number);
+/* An `if` about the rank that encloses a frame of the user's on this stack. */
+source_line source_rank_guard(sources *cache, const call_stack *stack);
+/* A line that begins with `keyword`, within the innermost loop around the user's frame. */
+source_line source_in_loop(sources *cache, const call_stack *stack, const char *keyword);
+
+#endif

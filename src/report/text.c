@@ -1,0 +1,233 @@
+/* The report for a terminal: the cause, who is where, and what to do, on one screen. */
+#include "report/report.h"
+
+#include "report/fields.h"
+
+#include <unistd.h>
+
+enum { WIDTH = 100, MOST_PARTIES = 5, MOST_CALLERS = 2, COLUMNS = 2, COLUMN_WIDTH = 46 };
+
+#define BOLD "\033[1m"
+#define RED "\033[1;31m"
+#define YELLOW "\033[1;33m"
+#define DIM "\033[2m"
+#define PLAIN "\033[0m"
+
+typedef struct {
+    text *out;
+    text_style style;
+    bool names_hosts;
+} page;
+
+static void paint(const page *self, const char *colour) {
+    text_add(self->out, self->style.colour ? colour : "");
+}
+
+static size_t width_of(const char *string, size_t bytes) {
+    size_t width = 0;
+    for (size_t i = 0; i < bytes; i++)
+        width += (string[i] & 0xc0) != 0x80;
+    return width;
+}
+
+static void add_wrapped(const page *self, const char *lead, const char *string) {
+    text safe = {0};
+    text_add_printable(&safe, string);
+    text_add(self->out, lead);
+    size_t margin = strlen(lead), column = margin;
+    for (const char *word = text_string(&safe); *word; word += strspn(word, " ")) {
+        size_t bytes = strcspn(word, " "), width = width_of(word, bytes);
+        if (column > margin && column + 1 + width > WIDTH) {
+            text_printf(self->out, "\n%*s", (int)margin, "");
+            column = margin;
+        }
+        text_add(self->out, column > margin ? " " : "");
+        text_add_bytes(self->out, word, bytes);
+        column += width + (column > margin);
+        word += bytes;
+    }
+    text_add(self->out, "\n");
+    text_free(&safe);
+}
+
+static void add_location(const page *self, const json_t *at) {
+    char here[4096];
+    const char *file = get_string(at, "file");
+    if (getcwd(here, sizeof here) && starts_with(file, here) && file[strlen(here)] == '/')
+        file += strlen(here) + 1;
+    text_add_printable(self->out, file);
+    if (get_number(at, "line") > 0)
+        text_printf(self->out, ":%lld", get_number(at, "line"));
+    text_add(self->out, *get_string(at, "function") ? " in " : "");
+    text_add_printable(self->out, get_string(at, "function"));
+}
+
+static void add_stack(const page *self, const json_t *party) {
+    const json_t *stack = json_object_get(party, "stack"), *main_frame = user_frame(stack);
+    if (!main_frame)
+        return;
+    text_add(self->out, "    ");
+    add_location(self, main_frame);
+    text_add(self->out, *get_string(party, "via") ? ", through " : "");
+    text_add_printable(self->out, get_string(party, "via"));
+    text_add(self->out, "\n");
+    if (*get_string(main_frame, "source")) {
+        text_add(self->out, "      ");
+        paint(self, BOLD);
+        text_add_printable(self->out, get_string(main_frame, "source"));
+        paint(self, PLAIN);
+        text_add(self->out, "\n");
+    }
+    for (size_t i = 0, shown = 0; i < json_array_size(stack) && shown < MOST_CALLERS; i++) {
+        const json_t *caller = json_array_get(stack, i);
+        if (caller == main_frame || !get_flag(caller, "user") || !get_flag(party, "suspect"))
+            continue;
+        paint(self, DIM);
+        text_add(self->out, "    called from ");
+        add_location(self, caller);
+        paint(self, PLAIN);
+        text_add(self->out, "\n");
+        shown++;
+    }
+}
+
+static void add_party(const page *self, const json_t *party) {
+    const json_t *hosts = json_object_get(party, "hosts"),
+                 *awaited = json_object_get(party, "waits_for");
+    text_add(self->out, "  ");
+    paint(self, get_flag(party, "suspect") ? RED : BOLD);
+    text_add_json_ranks(self->out, json_object_get(party, "ranks"));
+    text_add(self->out, get_flag(party, "suspect") ? " (suspect)" : "");
+    paint(self, PLAIN);
+    if (self->names_hosts && json_array_size(hosts)) {
+        text_add(self->out, " on ");
+        text_add_printable(self->out, string_of(json_array_get(hosts, 0)));
+        text_add(self->out, json_array_size(hosts) > 1 ? " and others" : "");
+    }
+    text_add(self->out, ": ");
+    text_add_printable(self->out, get_string(party, "doing"));
+    if (json_array_size(awaited) && !get_flag(party, "waits_for_any")) {
+        text_add(self->out, ", needs ");
+        text_add_json_ranks(self->out, awaited);
+    }
+    text_add(self->out, "\n");
+    add_stack(self, party);
+}
+
+static void add_cell(const page *self, text *cell, bool is_last) {
+    const char *string = text_string(cell);
+    size_t bytes = cell->length;
+    while (width_of(string, bytes) >= COLUMN_WIDTH || (string[bytes] & 0xc0) == 0x80)
+        bytes--;
+    text_add_bytes(self->out, string, bytes);
+    text_printf(self->out, "%*s", is_last ? 0 : (int)(COLUMN_WIDTH - width_of(string, bytes)), "");
+    text_add(self->out, is_last ? "\n" : "");
+    text_clear(cell);
+}
+
+static void add_last_calls(const page *self, const json_t *parties) {
+    const json_t *columns[COLUMNS];
+    size_t count = 0, rows = 0;
+    for (size_t i = 0; i < json_array_size(parties) && count < COLUMNS; i++) {
+        size_t calls = json_array_size(json_object_get(json_array_get(parties, i), "last_calls"));
+        if (calls > 1)
+            columns[count++] = json_array_get(parties, i);
+        rows = MAX(rows, MIN(calls, (size_t)8));
+    }
+    if (count < COLUMNS)
+        return;
+    text cell = {0};
+    text_add(self->out, "\n  Last calls\n    ");
+    for (size_t c = 0; c < count; c++) {
+        text_add_json_ranks(&cell, json_object_get(columns[c], "ranks"));
+        add_cell(self, &cell, c + 1 == count);
+    }
+    for (size_t row = rows; row > 0; row--) {
+        text_add(self->out, "    ");
+        for (size_t c = 0; c < count; c++) {
+            const json_t *calls = json_object_get(columns[c], "last_calls");
+            const json_t *made = json_array_get(calls, json_array_size(calls) - row);
+            if (made) {
+                text_printf(&cell, "%lld ", get_number(made, "position"));
+                text_add_printable(&cell, get_string(made, "call"));
+                text_add(&cell, "  ");
+                text_add_printable(&cell, get_string(made, "place"));
+            }
+            add_cell(self, &cell, c + 1 == count);
+        }
+    }
+    text_free(&cell);
+}
+
+static void add_sentences(const page *self, const json_t *sentences, const char *heading,
+                          const char *lead) {
+    text_add(self->out, json_array_size(sentences) ? heading : "");
+    for (size_t i = 0; i < json_array_size(sentences); i++)
+        add_wrapped(self, lead, string_of(json_array_get(sentences, i)));
+}
+
+static void add_threads(const page *self, const json_t *rank) {
+    const json_t *threads = json_object_get(rank, "threads");
+    for (size_t t = 0; t < json_array_size(threads); t++) {
+        const json_t *thread = json_array_get(threads, t);
+        text_printf(self->out, "\n  rank %lld, process %lld, thread %lld (",
+                    get_number(rank, "rank"), get_number(thread, "process"),
+                    get_number(thread, "thread"));
+        text_add_printable(self->out, get_string(thread, "name"));
+        text_add(self->out, "): ");
+        text_add_printable(self->out, get_string(thread, "state"));
+        text_add(self->out, "\n");
+        for (int native = 0; native < 2; native++) {
+            const json_t *stack = json_object_get(thread, native ? "native" : "python");
+            for (size_t i = 0; i < json_array_size(stack); i++) {
+                text_add(self->out, native ? "    native " : "    ");
+                add_location(self, json_array_get(stack, i));
+                text_add(self->out, "\n");
+            }
+        }
+    }
+}
+
+static bool spans_hosts(const json_t *parties) {
+    const char *first = NULL;
+    for (size_t i = 0; i < json_array_size(parties); i++) {
+        const json_t *hosts = json_object_get(json_array_get(parties, i), "hosts");
+        for (size_t k = 0; k < json_array_size(hosts); k++) {
+            first = first ? first : string_of(json_array_get(hosts, k));
+            if (strcmp(first, string_of(json_array_get(hosts, k))) != 0)
+                return true;
+        }
+    }
+    return false;
+}
+
+void report_render_text(text *out, const json_t *report, text_style style) {
+    const json_t *parties = json_object_get(report, "parties"),
+                 *ranks = json_object_get(report, "ranks");
+    page self = {.out = out, .style = style, .names_hosts = spans_hosts(parties)};
+    paint(&self, style.is_notice ? YELLOW : RED);
+    text_add(out, style.is_notice ? "instep: notice: possible " : "instep: ");
+    text_add_printable(out, get_string(report, "verdict"));
+    text_add(out, ":");
+    paint(&self, PLAIN);
+    text_add(out, " ");
+    text_add_printable(out, get_string(report, "summary"));
+    text_add(out, ".\n\n");
+    size_t shown = style.all_threads ? json_array_size(parties) : MOST_PARTIES, others = 0;
+    for (size_t i = 0; i < json_array_size(parties); i++) {
+        if (i < shown)
+            add_party(&self, json_array_get(parties, i));
+        else
+            others += json_array_size(json_object_get(json_array_get(parties, i), "ranks"));
+    }
+    if (others)
+        text_printf(out, "  %zu more ranks are listed in the saved report.\n", others);
+    const char *kind = get_string(report, "verdict");
+    if (strcmp(kind, "mismatch") == 0 || strcmp(kind, "deadlock") == 0 ||
+        json_object_get(report, "out_of_step_since"))
+        add_last_calls(&self, parties);
+    add_sentences(&self, json_object_get(report, "evidence"), "\n", "  ");
+    add_sentences(&self, json_object_get(report, "advice"), "\n  What to do\n", "    ");
+    for (size_t i = 0; style.all_threads && i < json_array_size(ranks); i++)
+        add_threads(&self, json_array_get(ranks, i));
+}
