@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.20)
+project(instep VERSION 0.1.0 LANGUAGES C)
+
+option(INSTEP_COMMAND "Build the instep command (needs Jansson, libdw, ZeroMQ and libsodium)" ON)
+option(INSTEP_TESTS "Build the C tests (needs cmocka)" OFF)
+option(INSTEP_BENCH "Build the C benchmarks" OFF)
+option(INSTEP_FUZZ "Build the fuzz targets (needs clang)" OFF)
+option(INSTEP_MPI "Let C programs reduce across hosts over MPI" OFF)
+option(INSTEP_WERROR "Treat warnings as errors" OFF)
+set(INSTEP_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_definitions(_GNU_SOURCE INSTEP_VERSION="${PROJECT_VERSION}")
+# No fused multiply-add: a vector kernel and its plain twin must round alike.
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes
+                    -ffp-contract=off $<$<BOOL:${INSTEP_WERROR}>:-Werror>)
+if(INSTEP_SANITIZE)
+  add_compile_options(-g -fsanitize=${INSTEP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${INSTEP_SANITIZE})
+endif()
+if(INSTEP_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+# What is loaded into users' processes.
+file(GLOB core_sources CONFIGURE_DEPENDS
+     src/base/*.c src/kernel/*.c src/ledger/*.c src/collective/*.c src/train/*.c)
+add_library(instep_objects OBJECT ${core_sources})
+target_include_directories(instep_objects PUBLIC include src)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  file(GLOB vector_sources src/kernel/*_vector.c)
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+endif()
+
+add_library(instep_core STATIC $<TARGET_OBJECTS:instep_objects>)
+target_include_directories(instep_core PUBLIC include src)
+target_link_libraries(instep_core PUBLIC Threads::Threads m)
+
+add_library(instep SHARED $<TARGET_OBJECTS:instep_objects>)
+target_include_directories(instep PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(instep PRIVATE Threads::Threads m)
+# nodelete: it registers handlers for fork and exit, which must outlive a dlclose.
+target_link_options(instep PRIVATE -Wl,-z,nodelete)
+set_target_properties(instep PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+if(INSTEP_COMMAND)
+  include(cmake/Command.cmake)
+endif()
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+else()
+  include(cmake/Install.cmake)
+  add_subdirectory(examples/c)
+endif()
+if(INSTEP_TESTS OR INSTEP_FUZZ)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()
+if(INSTEP_BENCH)
+  add_subdirectory(bench)
+endif()

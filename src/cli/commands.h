@@ -1,0 +1,28 @@
+#ifndef CLI_COMMANDS_H
+#define CLI_COMMANDS_H
+
+#include "cli/flags.h"
+
+typedef struct {
+    const char *name, *usage, *summary; /* no summary: not for people to run */
+    unsigned flags;
+    /* Returns the exit code. */
+    int (*run)(request *asked, char **arguments);
+} command;
+
+extern const command commands[];
+extern const size_t command_count;
+
+int command_run(request *asked, char **arguments);
+int command_watch(request *asked, char **arguments);
+int command_attend(request *asked, char **arguments);
+int command_status(request *asked, char **arguments);
+int command_report(request *asked, char **arguments);
+int command_doctor(request *asked, char **arguments);
+int command_completion(request *asked, char **arguments);
+int command_manual(request *asked, char **arguments);
+
+/* For one command, or for all if it is NULL. */
+void print_help(const command *about);
+
+#endif

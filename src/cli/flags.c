@@ -1,0 +1,290 @@
+#include "cli/flags.h"
+
+#include "base/env.h"
+#include "base/error.h"
+#include "supervisor/spawn.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+#define SETTER(name) static const char *name(request *into, const char *value)
+#define STRING_SETTER(name, field)                                                                 \
+    SETTER(name) {                                                                                 \
+        into->field = value;                                                                       \
+        return *value ? NULL : "a value that is not empty";                                        \
+    }
+#define SWITCH_SETTER(name, field, setting)                                                        \
+    SETTER(name) {                                                                                 \
+        (void)value;                                                                               \
+        into->field = setting;                                                                     \
+        return NULL;                                                                               \
+    }
+#define NUMBER_SETTER(name, field, lowest, highest, words)                                         \
+    SETTER(name) {                                                                                 \
+        return parse_number(value, lowest, highest, &into->supervisor.field) ? NULL : (words);     \
+    }
+#define DURATION_SETTER(name, field, may_be_zero)                                                  \
+    SETTER(name) {                                                                                 \
+        return parse_duration(value, &into->supervisor.field) &&                                   \
+                       ((may_be_zero) || into->supervisor.field > 0)                               \
+                   ? NULL                                                                          \
+                   : "a duration such as 90, 90s, 10m or 1.5h";                                    \
+    }
+
+STRING_SETTER(set_hook, supervisor.hook)
+STRING_SETTER(set_json_log, supervisor.json_log)
+STRING_SETTER(set_master_address, supervisor.master_address)
+STRING_SETTER(set_run_id, supervisor.run_id)
+STRING_SETTER(set_role, supervisor.role)
+STRING_SETTER(set_log_folder, supervisor.log_folder)
+STRING_SETTER(set_rendezvous, rendezvous)
+SWITCH_SETTER(set_help, help, true)
+SWITCH_SETTER(set_json, json, true)
+SWITCH_SETTER(set_once, once, true)
+SWITCH_SETTER(set_stacks, stacks, true)
+SWITCH_SETTER(set_standalone, standalone, true)
+SWITCH_SETTER(set_module, supervisor.as_module, true)
+SWITCH_SETTER(set_no_python, supervisor.no_python, true)
+SWITCH_SETTER(set_prefix, supervisor.prefixed, STREAM_OUT | STREAM_ERR)
+NUMBER_SETTER(set_host_index, host_index, 0, MOST_HOSTS - 1, "a host's number, from 0")
+NUMBER_SETTER(set_master_port, master_port, 0, 65535, "a port number up to 65535")
+NUMBER_SETTER(set_link_port, link_port, 1, 65535, "a port number up to 65535")
+NUMBER_SETTER(set_max_restarts, max_restarts, 0, 10000, "a number from 0 to 10000")
+DURATION_SETTER(set_timeout, timeout_s, false)
+DURATION_SETTER(set_notice_after, notice_after_s, false)
+DURATION_SETTER(set_grace, grace_s, true)
+
+/* For the ranks, which read the variable, and for torchrun's flags that need no action here. */
+SETTER(accept) {
+    (void)into, (void)value;
+    return NULL;
+}
+
+SETTER(set_report) {
+    into->supervisor.report_folder = value;
+    into->report_is_named = true;
+    return *value ? NULL : "a folder";
+}
+
+static long count_gpus(void) {
+    text python = {0}, output = {0};
+    long count = 0;
+    find_python(&python);
+    char *arguments[] = {python.bytes, "-c",
+                         "import torch; print(torch.cuda.device_count(), end='')", NULL};
+    if (python.length && spawn_for_output(arguments, &output, 120 * NS_PER_S))
+        parse_number(text_string(&output), 0, MOST_LOCAL_RANKS, &count);
+    text_free(&python);
+    text_free(&output);
+    return count;
+}
+
+SETTER(set_local_size) {
+    long *size = &into->supervisor.local_size;
+    bool is_auto = strcmp(value, "auto") == 0;
+    cpu_set_t cpus;
+    *size = 0;
+    if (is_auto || strcmp(value, "gpu") == 0)
+        *size = count_gpus();
+    if (!*size && (is_auto || strcmp(value, "cpu") == 0) &&
+        sched_getaffinity(0, sizeof cpus, &cpus) == 0)
+        *size = CPU_COUNT(&cpus);
+    if (*size || parse_number(value, 1, MOST_LOCAL_RANKS, size))
+        return NULL;
+    return strcmp(value, "gpu") == 0 ? "a number, since torch sees no GPU here"
+                                     : "a number of ranks from 1 to 1024, or gpu, cpu or auto";
+}
+
+SETTER(set_host_count) {
+    const char *colon = strchr(value, ':');
+    if (colon && (strncmp(value, colon + 1, (size_t)(colon - value)) != 0 ||
+                  strlen(colon + 1) != (size_t)(colon - value)))
+        return "one number; for an elastic range use `instep watch -- torchrun ...`";
+    return parse_number(colon ? colon + 1 : value, 1, MOST_HOSTS, &into->supervisor.host_count)
+               ? NULL
+               : "a number of hosts from 1 to 16384";
+}
+
+SETTER(set_local_rank_flag) {
+    bool dash = strcmp(value, "dash") == 0;
+    into->supervisor.local_rank_flag = dash ? "--local-rank" : "--local_rank";
+    return dash || strcmp(value, "underscore") == 0
+               ? NULL
+               : "dash (for --local-rank) or underscore (for --local_rank)";
+}
+
+static const char *set_streams(int *streams, const char *value) {
+    long number = 0;
+    bool parsed = parse_number(value, 0, STREAM_OUT | STREAM_ERR, &number);
+    *streams = (int)number;
+    return parsed ? NULL : "0 (none), 1 (standard output), 2 (standard error) or 3 (both)";
+}
+
+SETTER(set_redirects) {
+    return set_streams(&into->supervisor.hidden, value);
+}
+
+SETTER(set_tee) {
+    return set_streams(&into->supervisor.prefixed, value);
+}
+
+SETTER(set_shown_ranks) {
+    into->supervisor.shown_ranks = *value ? value : NULL;
+    return value[strspn(value, "0123456789,")] ? "local ranks such as 0,1" : NULL;
+}
+
+static int index_of(const char *word, size_t length, const char *const *words, int count) {
+    for (int i = 0; i < count; i++)
+        if (strlen(words[i]) == length && strncmp(word, words[i], length) == 0)
+            return i;
+    return -1;
+}
+
+SETTER(set_on_fault) {
+    static const char *const actions[] = {"exit", "warn", "hold"};
+    const char *verdicts[VERDICT_COUNT];
+    for (int kind = 0; kind < VERDICT_COUNT; kind++)
+        verdicts[kind] = verdict_name((verdict)kind);
+    do {
+        size_t length = strcspn(value, ","), name_length = strcspn(value, "=,");
+        size_t skipped = name_length < length ? name_length + 1 : 0;
+        int only = skipped ? index_of(value, name_length, verdicts, VERDICT_COUNT) : VERDICT_NONE;
+        int action = index_of(value + skipped, length - skipped, actions, COUNT_OF(actions));
+        if (action < 0 || (skipped && only <= VERDICT_NONE))
+            return "exit, warn or hold, or one of those for a verdict, as in stall=warn";
+        for (int kind = 0; kind < VERDICT_COUNT; kind++)
+            if (!skipped || kind == only)
+                into->supervisor.on_fault[kind] = (fault_action)action;
+        value += length;
+    } while (*value++);
+    return NULL;
+}
+
+enum { SUPERVISING = FOR_RUN | FOR_WATCH | FOR_ATTEND, ANY = 0xff };
+
+const flag flags[] = {
+    {"nproc-per-node", 'n', "N", NULL, FOR_RUN, set_local_size,
+     "ranks on this host: a number, gpu, cpu or auto (default 1)"},
+    {"module", 'm', NULL, NULL, FOR_RUN, set_module, "the script is a module, as with python -m"},
+    {"no-python", 0, NULL, NULL, FOR_RUN, set_no_python, "the script is a program of its own"},
+    {"pass-local-rank", 0, "STYLE", NULL, FOR_RUN, set_local_rank_flag,
+     "give the script --local-rank=I (dash) or --local_rank=I (underscore)"},
+    {"report", 0, "DIR", "INSTEP_REPORT", SUPERVISING, set_report,
+     "where reports go (default instep-reports)"},
+    {"timeout", 0, "DURATION", "INSTEP_TIMEOUT", SUPERVISING, set_timeout,
+     "end the job after a wait this long (default: the job's own timeout rules)"},
+    {"notice-after", 0, "DURATION", "INSTEP_NOTICE_AFTER", SUPERVISING, set_notice_after,
+     "describe a wait this long (default 10s if the awaited rank is idle, else 60s)"},
+    {"on-fault", 0, "[VERDICT=]ACTION", "INSTEP_ON_FAULT", SUPERVISING, set_on_fault,
+     "exit (default), warn and go on, or hold the job for a debugger"},
+    {"grace", 0, "DURATION", "INSTEP_GRACE", SUPERVISING, set_grace,
+     "from SIGTERM to SIGKILL (default 5s after a fault, 30s after a signal)"},
+    {"no-shm", 0, NULL, "INSTEP_NO_SHM", SUPERVISING, accept,
+     "only record calls; all data stays on the job's engine"},
+    {"check-replicas", 0, NULL, "INSTEP_CHECK_REPLICAS", SUPERVISING, accept,
+     "give a notice if torch's DistributedDataParallel replicas drift apart"},
+    {"apex", 0, NULL, "INSTEP_APEX", SUPERVISING, accept,
+     "let `import apex` find instep's amp, parallel and fused parts"},
+    {"hook", 0, "COMMAND", "INSTEP_HOOK", SUPERVISING, set_hook,
+     "run this shell command with each report on its standard input"},
+    {"json-log", 0, "FILE", "INSTEP_JSON_LOG", SUPERVISING, set_json_log,
+     "append events to this file, one JSON object a line"},
+    {"max-restarts", 0, "N", "INSTEP_MAX_RESTARTS", FOR_RUN, set_max_restarts,
+     "start all ranks again after a fault that a retry can cure (default 0)"},
+    {"nnodes", 0, "H", NULL, FOR_RUN, set_host_count, "hosts in the job (default 1)"},
+    {"node-rank", 0, "I", NULL, FOR_RUN, set_host_index, "this host's number, from 0"},
+    {"master-addr", 0, "ADDRESS", NULL, FOR_RUN, set_master_address,
+     "where host 0 is reached (default 127.0.0.1)"},
+    {"master-port", 0, "PORT", NULL, FOR_RUN, set_master_port,
+     "the store's port (default: a free one, or 29500 with several hosts)"},
+    {"link-port", 0, "PORT", "INSTEP_LINK_PORT", SUPERVISING, set_link_port,
+     "where supervisors meet (default: the master's port + 1)"},
+    {"log-dir", 0, "DIR", NULL, FOR_RUN, set_log_folder,
+     "also write each rank's output to DIR/rank-N.log"},
+    {"prefix-output", 0, NULL, NULL, FOR_RUN, set_prefix,
+     "put [rank N] before each line of output"},
+    {"local-ranks-filter", 0, "LIST", NULL, FOR_RUN, set_shown_ranks,
+     "show the output of these local ranks only"},
+    {"once", 0, NULL, NULL, FOR_STATUS, set_once,
+     "print the table once, as when the output is not a terminal"},
+    {"json", 0, NULL, NULL, FOR_STATUS | FOR_REPORT, set_json, "print JSON"},
+    {"stacks", 0, NULL, NULL, FOR_REPORT, set_stacks, "also print every thread's stack"},
+    {"help", 'h', NULL, NULL, ANY, set_help, "show this help"},
+    {"standalone", 0, NULL, NULL, FOR_RUN, set_standalone, NULL},
+    {"rdzv-endpoint", 0, "", NULL, FOR_RUN, set_rendezvous, NULL},
+    {"rdzv-id", 0, "", NULL, FOR_RUN, set_run_id, NULL},
+    {"role", 0, "", NULL, FOR_RUN, set_role, NULL},
+    {"redirects", 'r', "", NULL, FOR_RUN, set_redirects, NULL},
+    {"tee", 't', "", NULL, FOR_RUN, set_tee, NULL},
+    {"shutdown-timeout", 0, "", NULL, FOR_RUN, set_grace, NULL},
+    {"rdzv-backend", 0, "", NULL, FOR_RUN, accept, NULL},
+    {"rdzv-conf", 0, "", NULL, FOR_RUN, accept, NULL},
+    {"monitor-interval", 0, "", NULL, FOR_RUN, accept, NULL},
+    {"start-method", 0, "", NULL, FOR_RUN, accept, NULL},
+    {"local-addr", 0, "", NULL, FOR_RUN, accept, NULL},
+    {"run-path", 0, NULL, NULL, FOR_RUN, accept, NULL},
+};
+
+const size_t flag_count = COUNT_OF(flags);
+
+/* As in torchrun, an underscore may stand for a dash. */
+static const flag *find_flag(const char *word, size_t length, unsigned command) {
+    for (size_t i = 0; i < flag_count; i++) {
+        const char *name = flags[i].name;
+        bool matches = word[1] == '-' && strlen(name) == length - 2;
+        for (size_t k = 2; matches && k < length; k++)
+            matches = (word[k] == '_' ? '-' : word[k]) == name[k - 2];
+        if ((flags[i].commands & command) && (matches || (word[1] && word[1] == flags[i].letter)))
+            return &flags[i];
+    }
+    return NULL;
+}
+
+/* Ranks, and supervisors that ranks start on other hosts, learn the options from the variables. */
+static void export(const flag *given, const char *value) {
+    if (!given->variable || !(given->commands & FOR_ATTEND))
+        return;
+    text joined = {0};
+    const char *before = given->apply == set_on_fault ? env_string(given->variable) : NULL;
+    text_printf(&joined, "%s%s%s", before ? before : "", before ? "," : "",
+                given->value ? value : "1");
+    setenv(given->variable, text_string(&joined), 1);
+    text_free(&joined);
+}
+
+static instep_status parse_variables(request *into, unsigned command) {
+    for (size_t i = 0; i < flag_count; i++) {
+        const char *value = flags[i].variable && flags[i].value && (flags[i].commands & command)
+                                ? env_string(flags[i].variable)
+                                : NULL;
+        const char *wanted = value ? flags[i].apply(into, value) : NULL;
+        if (wanted)
+            return fail(INSTEP_INVALID, "%s needs %s, not '%s'", flags[i].variable, wanted, value);
+    }
+    return INSTEP_OK;
+}
+
+instep_status parse_flags(request *into, unsigned command, char ***arguments) {
+    instep_status status = parse_variables(into, command);
+    while (!status && **arguments && (**arguments)[0] == '-' && (**arguments)[1]) {
+        const char *word = *(*arguments)++;
+        if (strcmp(word, "--") == 0)
+            break;
+        size_t length = word[1] == '-' ? strcspn(word, "=") : 2;
+        const flag *given = find_flag(word, length, command);
+        if (!given || (!given->value && word[length]))
+            return fail(INSTEP_INVALID, "unknown option '%s'; --help lists them", word);
+        const char *value = word[length]   ? word + length + (word[length] == '=')
+                            : given->value ? **arguments
+                                           : "";
+        if (!value)
+            return fail(INSTEP_INVALID, "%s needs a value", word);
+        *arguments += given->value && !word[length];
+        const char *wanted = given->apply(into, value);
+        if (wanted)
+            return fail(INSTEP_INVALID, "%.*s needs %s, not '%s'", (int)length, word, wanted,
+                        value);
+        export(given, value);
+    }
+    return status;
+}

@@ -1,0 +1,79 @@
+#include "cli/commands.h"
+
+#include "report/report.h"
+#include "supervisor/voice.h"
+
+#include <stdio.h>
+
+const command commands[] = {
+    {"run", "[options] SCRIPT [ARGUMENTS...]",
+     "Start the ranks of a job, as torchrun does, and supervise them", FOR_RUN, command_run},
+    {"watch", "[options] -- COMMAND...", "Supervise the ranks that another launcher starts",
+     FOR_WATCH, command_watch},
+    {"status", "[options] [JOB]", "Show what every rank of a running job is doing", FOR_STATUS,
+     command_status},
+    {"report", "[options] [DIR]", "Print a saved report again", FOR_REPORT, command_report},
+    {"doctor", "", "Check this machine and this PyTorch, with a two-rank self-test", FOR_DOCTOR,
+     command_doctor},
+    {"completion", "bash|zsh|fish", "Print a script for shell completion", FOR_DOCTOR,
+     command_completion},
+    {"manual", "", NULL, FOR_DOCTOR, command_manual},
+    {"attend", "", NULL, FOR_ATTEND, command_attend},
+};
+
+const size_t command_count = COUNT_OF(commands);
+
+int command_report(request *asked, char **arguments) {
+    json_t *report = NULL;
+    if (arguments[0] && arguments[1]) {
+        say("report takes one folder, after its options");
+        return EXIT_USAGE;
+    }
+    if (report_load(arguments[0] ? arguments[0] : asked->supervisor.report_folder, &report)) {
+        say("%s", instep_last_error());
+        return EXIT_USAGE;
+    }
+    text words = {0};
+    if (asked->json)
+        json_dumpf(report, stdout, JSON_INDENT(1) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(14));
+    else
+        report_render_text(&words, report,
+                           (text_style){.colour = wants_colour(1), .all_threads = asked->stacks});
+    fputs(asked->json ? "\n" : text_string(&words), stdout);
+    text_free(&words);
+    json_decref(report);
+    return 0;
+}
+
+int main(int count, char **arguments) {
+    const char *name = count > 1 ? arguments[1] : "";
+    if (strcmp(name, "--version") == 0) {
+        printf("instep %s\n", instep_version());
+        return 0;
+    }
+    if (!*name || strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 ||
+        strcmp(name, "help") == 0) {
+        print_help(NULL);
+        return *name ? 0 : EXIT_USAGE;
+    }
+    for (size_t i = 0; i < command_count; i++) {
+        if (strcmp(name, commands[i].name) != 0)
+            continue;
+        request asked = {.supervisor = {.report_folder = "instep-reports",
+                                        .grace_s = -1,
+                                        .master_port = -1,
+                                        .host_index = -1}};
+        char **rest = arguments + 2;
+        if (parse_flags(&asked, commands[i].flags, &rest)) {
+            say("%s", instep_last_error());
+            return EXIT_USAGE;
+        }
+        if (!asked.help)
+            return commands[i].run(&asked, rest);
+        print_help(&commands[i]);
+        return 0;
+    }
+    say("there is no command '%s'; to start a job, use `instep run -n N script.py`, or see --help",
+        name);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,130 @@
+/* instep status: asks a running supervisor, and draws its answer as a table. */
+#include "cli/commands.h"
+
+#include "base/env.h"
+#include "base/share.h"
+#include "ledger/layout.h"
+#include "ledger/protocol.h"
+#include "report/fields.h"
+#include "supervisor/voice.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { ANSWER_MS = 5000, REFRESH_MS = 1000 };
+
+static json_t *ask(const char *name) {
+    hello_message hello = {.magic = LEDGER_MAGIC, .kind = HELLO_STATUS};
+    int socket = share_connect(name), fds[SHARE_MOST_FDS] = {-1, -1};
+    char reply = 0;
+    json_t *status = NULL;
+    if (socket >= 0 && share_send(socket, &hello, sizeof hello, NULL, 0) &&
+        share_readable(socket, ANSWER_MS) && share_receive(socket, &reply, 1, fds) == 1 &&
+        lseek(fds[0], 0, SEEK_SET) == 0)
+        status = json_loadfd(fds[0], 0, NULL);
+    share_close(&fds[0]);
+    share_close(&socket);
+    return status;
+}
+
+/* This user's running jobs, by the names of their sockets. `wanted` is a job's number, or 0. */
+static json_t *find_jobs(long wanted) {
+    char prefix[48], own[32];
+    text sockets = {0};
+    json_t *jobs = json_object();
+    int skipped = snprintf(prefix, sizeof prefix, " @instep/%u/", geteuid());
+    snprintf(own, sizeof own, "job/%ld-", wanted);
+    text_add_file(&sockets, "/proc/net/unix", SIZE_MAX);
+    for (char *at = sockets.bytes; at && (at = strstr(at, prefix)); at++) {
+        char name[SHARE_NAME_CAPACITY];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(at + skipped, "\n"), at + skipped);
+        bool may_be_wanted = wanted ? starts_with(name, own) || starts_with(name, "job/for-")
+                                    : starts_with(name, "job/");
+        json_t *status = may_be_wanted && !json_object_get(jobs, name) ? ask(name) : NULL;
+        if (status && (!wanted || get_number(status, "job") == wanted))
+            json_object_set(jobs, name, status);
+        json_decref(status);
+    }
+    text_free(&sockets);
+    return jobs;
+}
+
+static void add_row(text *out, const json_t *rank) {
+    const json_t *awaited = json_object_get(rank, "waits_for");
+    text_printf(out, "%4lld %8lld %8.1f %8.1f %6.0f%% %7.0f%%  %s", get_number(rank, "rank"),
+                get_number(rank, "step"), get_real(rank, "steps_per_second"),
+                get_real(rank, "calls_per_second"), 100 * get_real(rank, "waiting_share"),
+                100 * get_real(rank, "awaited_share"), get_string(rank, "doing"));
+    text_printf(out, "%s%s", *get_string(rank, "place") ? ", at " : "", get_string(rank, "place"));
+    if (json_array_size(awaited)) {
+        text_add(out, ", waiting ");
+        text_add_duration(out, get_real(rank, "waited_seconds"));
+        text_add(out, " for ");
+        text_add_json_ranks(out, awaited);
+    }
+    text_add(out, "\n");
+}
+
+static void print_table(const json_t *status, bool is_live) {
+    const json_t *ranks = json_object_get(status, "ranks"), *slowest = NULL;
+    text out = {0};
+    text_printf(&out, "%sjob %lld, %zu of %lld ranks on this host: %s\n\n",
+                is_live ? "\033[H\033[J" : "", get_number(status, "job"), json_array_size(ranks),
+                get_number(status, "world_size"), get_string(status, "command"));
+    text_add(&out, "rank     step  steps/s  calls/s waiting waited-on  now\n");
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *rank = json_array_get(ranks, i);
+        add_row(&out, rank);
+        slowest = get_real(rank, "awaited_share") > MAX(get_real(slowest, "awaited_share"), 0.05)
+                      ? rank
+                      : slowest;
+    }
+    if (slowest)
+        text_printf(&out, "\nThe others usually wait for rank %lld.\n",
+                    get_number(slowest, "rank"));
+    fputs(text_string(&out), stdout);
+    fflush(stdout);
+    text_free(&out);
+}
+
+static void show(const request *asked, const char *name, json_t *status) {
+    bool is_live = !asked->once && !asked->json && isatty(STDOUT_FILENO);
+    if (asked->json) {
+        json_dumpf(status, stdout, JSON_INDENT(1));
+        puts("");
+        return;
+    }
+    print_table(status, is_live);
+    while (is_live && (sleep_ms(REFRESH_MS), status = ask(name))) {
+        print_table(status, true);
+        json_decref(status);
+    }
+    if (is_live)
+        puts("\nThe job has ended.");
+}
+
+int command_status(request *asked, char **arguments) {
+    long wanted = 0;
+    if (arguments[0] && (arguments[1] || !parse_number(arguments[0], 1, INT32_MAX, &wanted))) {
+        say("status takes one job, after its options: the process id of its `instep`, which plain "
+            "`instep status` lists");
+        return EXIT_USAGE;
+    }
+    json_t *jobs = find_jobs(wanted), *status = NULL;
+    const char *name = NULL;
+    size_t count = json_object_size(jobs);
+    if (!count)
+        say(wanted ? "no such job of yours is running on this host"
+                   : "no job of yours is running under instep on this host");
+    if (count > 1)
+        puts("Several jobs are running. Choose one with `instep status JOB`:");
+    json_object_foreach (jobs, name, status) {
+        if (count > 1)
+            printf("%8lld  %s\n", get_number(status, "job"), get_string(status, "command"));
+        else
+            show(asked, name, status);
+    }
+    json_decref(jobs);
+    return count ? 0 : 1;
+}

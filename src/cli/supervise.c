@@ -1,0 +1,128 @@
+/* run, watch and attend: everything that can be checked is, before any process starts. */
+#include "cli/commands.h"
+
+#include "base/env.h"
+#include "base/error.h"
+#include "ledger/protocol.h"
+#include "report/report.h"
+#include "supervisor/spawn.h"
+#include "supervisor/supervisor.h"
+#include "supervisor/voice.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { TORCHRUN_PORT = 29500 };
+
+static int start(request *asked, instep_status status) {
+    options *settings = &asked->supervisor;
+    if (!status && asked->report_is_named && settings->mode != MODE_ATTEND)
+        status = report_prepare_folder(settings->report_folder);
+    if (status) {
+        say("%s", instep_last_error());
+        return EXIT_USAGE;
+    }
+    return supervise(settings);
+}
+
+static void set_linger(const options *settings) {
+    static const char *const seconds[] = {
+        [ON_FAULT_EXIT] = "5", [ON_FAULT_WARN] = "0", [ON_FAULT_HOLD] = "10000h"};
+    setenv(LINGER_VARIABLE, seconds[settings->on_fault[VERDICT_MISMATCH]], 1);
+}
+
+/* torchrun's --rdzv-endpoint is taken as the master's address and port. */
+static instep_status take_rendezvous(request *asked) {
+    static char address[256];
+    options *settings = &asked->supervisor;
+    const char *endpoint = asked->rendezvous, *colon = strrchr(endpoint, ':');
+    colon = colon && !ends_with(endpoint, "]") ? colon : NULL;
+    if (colon && !parse_number(colon + 1, 0, 65535, &settings->master_port))
+        return fail(INSTEP_INVALID, "--rdzv-endpoint needs HOST:PORT, not '%s'", endpoint);
+    int length = (int)(colon ? (size_t)(colon - endpoint) : strlen(endpoint)),
+        bracket = endpoint[0] == '[';
+    snprintf(address, sizeof address, "%.*s", MAX(length - 2 * bracket, 0), endpoint + bracket);
+    settings->master_address = address;
+    return INSTEP_OK;
+}
+
+static instep_status place_hosts(request *asked) {
+    options *settings = &asked->supervisor;
+    settings->host_count = MAX(settings->host_count, 1);
+    settings->local_size = MAX(settings->local_size, 1);
+    if (asked->rendezvous && !asked->standalone && take_rendezvous(asked))
+        return INSTEP_INVALID;
+    bool is_spread = settings->host_count > 1;
+    if (is_spread && (settings->host_index < 0 || !settings->master_address || asked->standalone ||
+                      !settings->master_port))
+        return fail(INSTEP_INVALID,
+                    "several hosts need --node-rank, --master-addr and a fixed port; for a dynamic "
+                    "rendezvous use `instep watch -- torchrun ...`");
+    settings->host_index = MAX(settings->host_index, 0);
+    if (settings->host_index >= settings->host_count)
+        return fail(INSTEP_INVALID, "--node-rank is %ld, but must be below --nnodes, which is %ld",
+                    settings->host_index, settings->host_count);
+    if (settings->host_count * settings->local_size > LEDGER_MOST_RANKS)
+        return fail(INSTEP_INVALID, "a job may have at most %d ranks", LEDGER_MOST_RANKS);
+    /* One host needs no address that others can reach. */
+    if (!is_spread || strcmp(settings->master_address, "localhost") == 0)
+        settings->master_address = "127.0.0.1";
+    if (settings->master_port < 0)
+        settings->master_port = is_spread ? TORCHRUN_PORT : 0;
+    return INSTEP_OK;
+}
+
+static instep_status check_script(const options *settings) {
+    const char *script = settings->command[0];
+    if (!script)
+        return fail(INSTEP_INVALID, "run needs a script, as in `instep run -n 2 train.py`");
+    if (settings->no_python && settings->as_module)
+        return fail(INSTEP_INVALID, "--module needs Python, so it cannot go with --no-python");
+    if (!settings->no_python && !settings->as_module && access(script, R_OK) < 0)
+        return fail(INSTEP_INVALID, "cannot read the script %s: %s; check its path", script,
+                    strerror(errno));
+    if (settings->hidden && !settings->log_folder)
+        return fail(INSTEP_INVALID, "--redirects needs --log-dir, or the output would be lost");
+    if (settings->log_folder && report_prepare_folder(settings->log_folder))
+        return fail(INSTEP_INVALID, "cannot write to the folder %s; choose another --log-dir",
+                    settings->log_folder);
+    return INSTEP_OK;
+}
+
+int command_run(request *asked, char **arguments) {
+    static char run_id[32];
+    options *settings = &asked->supervisor;
+    snprintf(run_id, sizeof run_id, "instep-%d", getpid());
+    settings->mode = MODE_RUN;
+    settings->command = arguments;
+    settings->role = settings->role ? settings->role : "default";
+    instep_status status = place_hosts(asked);
+    if (!settings->run_id) /* jobs name their checkpoints after it, so hosts must agree */
+        settings->run_id = settings->host_count > 1 ? "none" : run_id;
+    set_linger(settings);
+    return start(asked, status ? status : check_script(settings));
+}
+
+int command_watch(request *asked, char **arguments) {
+    asked->supervisor.mode = MODE_WATCH;
+    asked->supervisor.command = arguments;
+    set_linger(&asked->supervisor);
+    return start(asked, *arguments
+                            ? INSTEP_OK
+                            : fail(INSTEP_INVALID, "watch needs a command, as in `instep watch -- "
+                                                   "torchrun --nproc-per-node 2 train.py`"));
+}
+
+/* A rank starts this with the listening socket as standard input, and does not wait for it. */
+int command_attend(request *asked, char **arguments) {
+    (void)arguments;
+    asked->supervisor.mode = MODE_ATTEND;
+    asked->supervisor.listener = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, PASSED_FD + 1);
+    close(STDIN_FILENO);
+    pid_t child =
+        fork(); /* out of the rank's family, so that the rank can wait for its own children */
+    return child != 0 ? child < 0 : start(asked, INSTEP_OK);
+}

@@ -1,0 +1,30 @@
+/* Starting other programs. */
+#ifndef SUPERVISOR_SPAWN_H
+#define SUPERVISOR_SPAWN_H
+
+#include "supervisor/procfs.h"
+
+#include <instep/status.h>
+
+enum { PASSED_FD = 3 };
+
+typedef struct {
+    char *const *arguments; /* the first is looked up in PATH */
+    char *const *settings;  /* "NAME=value" to set, "NAME" to unset; may be NULL */
+    int fds[PASSED_FD + 1]; /* what becomes its descriptors 0 to 3; 0 leaves one as it is */
+    bool own_session;       /* out of reach of the terminal's signals */
+} program;
+
+/* Call first: children get back the signal settings and limits that this process began with. */
+void spawn_prepare(void);
+instep_status spawn(const program *what, process *started);
+/* Runs a program for its standard output, and says whether it succeeded in time. */
+bool spawn_for_output(char *const *arguments, text *output, int64_t limit_ns);
+/* The path of a program that lies beside this one, or else its bare name. */
+void find_sibling(text *path, const char *name);
+/* The interpreter for ranks: PYTHON_EXEC, the one beside this program, or the one in PATH. */
+void find_python(text *path);
+/* The folder of the instep package that this interpreter would import. */
+bool find_package(text *folder, const char *python);
+
+#endif

@@ -1,0 +1,61 @@
+/* The state that the files of the supervisor's main loop share. */
+#ifndef SUPERVISOR_STATE_H
+#define SUPERVISOR_STATE_H
+
+#include "supervisor/cast.h"
+#include "supervisor/cluster.h"
+#include "supervisor/stop.h"
+
+enum { MOST_CALLERS = 256, NO_CODE = -1 };
+
+/* A connection that has not said yet what it wants. */
+typedef struct {
+    int socket;
+    pid_t process;
+} caller;
+
+typedef struct {
+    const options *settings;
+    char host[256];
+    int listener, signals;
+    caller callers[MOST_CALLERS];
+    size_t caller_count;
+
+    launch launched;
+    roster roster;
+    cluster *cluster; /* NULL on one host */
+    stopper stopper;
+    process_list hooks;
+    map remarks; /* those that were passed on */
+    uint64_t oom_kills;
+    int64_t began_ns, probed_ns;
+    bool is_settling;
+
+    /* How the job is ending, if it is. */
+    int fault_code, interrupt;
+    int64_t fault_ns;
+    bool will_restart, launcher_signalled, is_swept;
+    long attempt;
+    json_int_t last_fingerprint;
+} supervisor;
+
+/* supervisor.c: starts the job. Returns NO_CODE, or the exit code if that fails. */
+int begin_attempt(supervisor *self);
+
+/* door.c: processes that come to hand over a ledger, or to ask for the status. */
+void admit_callers(supervisor *self);
+
+/* watch.c: reads the ledgers, and acts on what they show. */
+void watch_job(supervisor *self, int64_t now);
+
+/* ending.c */
+void act_on_verdict(supervisor *self, cast *of, const json_t *report);
+/* Whether another attempt is worth making after this report. */
+bool restart_could_cure(supervisor *self, const json_t *report);
+void pass_on_signal(supervisor *self, int signal_number, bool from_terminal);
+/* Whether everything that was started on this host has ended. */
+bool job_has_ended_here(const supervisor *self);
+/* Takes the ending a step further. Returns the exit code once there is one, else NO_CODE. */
+int advance_ending(supervisor *self, int64_t now);
+
+#endif

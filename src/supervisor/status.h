@@ -1,0 +1,11 @@
+/* What a running job is doing now, for `instep status`. */
+#ifndef SUPERVISOR_STATUS_H
+#define SUPERVISOR_STATUS_H
+
+#include "supervisor/cast.h"
+
+/* Updates the averages of the cast's ranks from a snapshot of it. */
+void status_sample(const roster *all, const cast *of, const snapshot *job);
+json_t *status_describe(const roster *all, int64_t now);
+
+#endif

@@ -1,0 +1,10 @@
+/* One supervisor per host: it starts or adopts a job, watches it, and ends it if it must. */
+#ifndef SUPERVISOR_SUPERVISOR_H
+#define SUPERVISOR_SUPERVISOR_H
+
+#include "supervisor/options.h"
+
+/* Returns the exit code for the command. */
+int supervise(const options *settings);
+
+#endif
