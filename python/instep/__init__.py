@@ -1,0 +1,30 @@
+"""Distributed mixed-precision training that never hangs silently.
+
+A job needs no import of this package to run under ``instep run`` or ``instep watch``. Importing it
+does not import torch; ``instep.amp``, ``instep.parallel`` and ``instep.data`` load on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from instep._native import VERSION as __version__  # noqa: N811
+
+if TYPE_CHECKING:
+    from instep import amp, data, parallel
+    from instep._fault import Fault
+    from instep._spawn import spawn
+    from instep._watch import long_pause, watch
+
+__all__ = ["Fault", "__version__", "amp", "data", "long_pause", "parallel", "spawn", "watch"]
+
+_HOMES = {"Fault": "_fault", "spawn": "_spawn", "long_pause": "_watch", "watch": "_watch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"instep.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"instep.{name}")
+    raise AttributeError(f"module 'instep' has no attribute {name!r}")

@@ -1,0 +1,305 @@
+"""Hooks on the creation and destruction of groups. The first creation installs the rest of the tap."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlparse
+
+import torch
+import torch.distributed as dist
+
+from instep import _native
+from instep.tap import patching, rank
+from instep.tap.patching import Function, wrap
+
+_DEFAULT = "the default group"
+_is_hooked = False
+_is_tapped: bool | None = None  # None until it has been tried
+
+
+def _tap() -> bool:
+    global _is_tapped
+    if _is_tapped is None:
+        try:
+            from instep.tap import calls, groups, pending, shapes, waits
+
+            calls.install()
+            waits.install()
+            wrap(dist.ProcessGroup, "abort", _abort, optional=True)
+            for owner in (
+                dist.ProcessGroup,
+                torch._C._distributed_c10d.Backend,
+                getattr(dist, "ProcessGroupNCCL", None),
+                getattr(dist, "ProcessGroupGloo", None),
+            ):
+                for name in {"set_timeout", "_set_default_timeout"} & set(vars(owner or object)):
+                    wrap(owner, name, _set_timeout)
+            patching.hide_from_dynamo(
+                calls, groups, pending, shapes, waits, rank, sys.modules[__name__]
+            )
+            rank.progress_probe = groups.probe_queues
+            _is_tapped = True
+        except Exception as error:
+            _is_tapped = False
+            patching.undo_all()
+            rank.attach()
+            rank.step_aside(error)
+    return _is_tapped
+
+
+def _seconds(timeout: timedelta | None) -> float:
+    return timeout.total_seconds() if timeout else 0.0
+
+
+def _begin_world(number: int, size: int, job_key: str, timeout_s: float) -> Any:
+    from instep.tap.groups import Group, world
+
+    if world.joining and (world.rank, world.size) == (number, size):
+        return world.joining
+    rank.join(number, size, job_key)
+    world.rank, world.size, world.generation, world.job_id = number, size, world.ended[size], None
+    world.joining = Group("0", _DEFAULT, list(range(size)), timeout_s, is_default=True)
+    return world.joining
+
+
+def _rendezvous(original: Function) -> Function:
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
+        from instep.tap.waits import while_waiting
+
+        try:
+            parts = urlparse(url)
+            query = dict(pair.partition("=")[::2] for pair in parts.query.split("&"))
+            number = rank if rank >= 0 else int(query.get("rank") or os.environ["RANK"])
+            size = (
+                world_size
+                if world_size >= 0
+                else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+            )
+            meeting = (
+                os.environ["MASTER_PORT"]
+                if parts.scheme == "env"
+                else str(parts.port or parts.path)
+            )
+        except (KeyError, ValueError):  # torch will say what is missing
+            number, size, meeting = -1, 0, ""
+        if os.environ.get("INSTEP_STORE_PORT", meeting) != meeting:
+            # The script chose a port of its own, where no store of instep's listens.
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        steps = original(url, rank, world_size, **options)
+        if 0 <= number < size and _tap():
+            timeout_s = _seconds(options.get("timeout"))
+            group = _begin_world(number, size, meeting, timeout_s)
+            yield while_waiting(group.native.creation().begin_wait(timeout_s, True), next, steps)
+        yield from steps
+
+    return rendezvous
+
+
+def _agree_on_job_id(store: Any) -> str | None:
+    """The first rank to ask sets it. None if the store cannot do that."""
+    try:
+        return str(store.compare_set("instep/job", "", secrets.token_hex(12)).decode())
+    except Exception:
+        return None
+
+
+def _may_use_gloo(backend: str) -> bool:
+    is_lazy = _native.is_set("TORCH_GLOO_LAZY_INIT")  # then creation is no meeting of the members
+    return ("gloo" in backend or backend == "undefined") and not is_lazy
+
+
+def _without_shared_memory(error: Exception) -> None:
+    rank.tell(f"{error}; further groups stay on the job's own engine")
+
+
+def _describe_group(arguments: dict[str, Any]) -> Any:
+    from instep.tap.groups import Group, label_for, world
+
+    members, timeout_s = (
+        list(arguments["global_ranks_in_group"]),
+        _seconds(arguments.get("timeout")),
+    )
+    if not members:
+        job_id = _agree_on_job_id(arguments["store"])
+        group = _begin_world(
+            arguments["group_rank"], arguments["group_size"], job_id or "", timeout_s
+        )
+        world.job_id, world.joining = job_id, None
+        return group
+    name = str(arguments["group_name"])
+    brood = (_native.site(), hash(tuple(members)))
+    if world.broods[brood] >= _native.LEAK_GROUPS and _may_use_gloo(str(arguments["backend"])):
+        _native.check_headroom(len(members))
+    group = Group(
+        name, label_for(name, arguments.get("group_desc")), members, timeout_s, is_default=False
+    )
+    if group.index >= 0:
+        group.brood = brood
+        world.broods[brood] += 1
+    return group
+
+
+def _offer_shared_memory(group: Any, backend: str) -> None:
+    from instep.tap.groups import world
+
+    if (
+        _may_use_gloo(backend)
+        and world.job_id
+        and group.size <= _native.MOST_MEMBERS
+        and not _native.is_set("INSTEP_NO_SHM")
+    ):
+        try:
+            group.native.offer(world.job_id, group.index, group.size)
+        except OSError as error:
+            _without_shared_memory(error)
+
+
+def _complete_group(group: Any, process_group: Any, backend: str) -> None:
+    group.bind(process_group)
+    lane = group.gloo_lane()
+    if lane and _may_use_gloo(backend):
+        group.native.flag(_native.STREAM_MET)
+        try:
+            group.has_team = lane.is_shared = group.native.join(lane.stream, group.timeout_s)
+        except OSError as error:
+            _without_shared_memory(error)
+    group.native.withdraw()
+
+
+def _create(original: Function) -> Function:
+    signature = inspect.signature(original)
+    needed = {"group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"}
+    if missing := needed - set(signature.parameters):
+        raise TypeError(f"groups are created without {sorted(missing)}")
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        backend, is_default = str(arguments["backend"]), not arguments["global_ranks_in_group"]
+        if "fake" in backend or not (is_default or rank.joined) or not _tap():
+            return original(*args, **kwargs)
+        if arguments["group_size"] < 0:  # MPI numbers the ranks itself
+            made = original(*args, **kwargs)
+            _adopt_world(made[0].rank(), made[0].size())
+            return made
+        from instep.tap import groups, waits
+
+        group = _describe_group(arguments)
+        if group.index < 0:
+            return original(*args, **kwargs)
+        _offer_shared_memory(group, backend)
+        slot = group.native.creation().begin_wait(group.timeout_s, True)
+        try:
+            made = original(*args, **kwargs)
+            if isinstance(made[0], dist.ProcessGroup) and id(made[0]) not in groups.live:
+                _complete_group(group, made[0], backend)
+            else:
+                group.close()
+        except BaseException as error:
+            group.native.withdraw()
+            waits.fail_waits([slot], error)
+            raise
+        _native.end_wait(slot)
+        return made
+
+    return create
+
+
+def _adopt_world(number: int, size: int) -> None:
+    from instep.tap.groups import world
+
+    rank.join(number, size, os.environ.get("MASTER_PORT", ""))
+    world.rank, world.size, world.generation = number, size, world.ended[size]
+
+
+def _unregister(original: Function) -> Function:
+    def unregister(*name: str) -> Any:
+        if _is_tapped and rank.joined:
+            from instep.tap.groups import live, world
+
+            for group in list(live.values()):
+                if not name or group.process_group.group_name == name[0]:
+                    group.close()
+            if not name:
+                world.ended[world.size] += 1
+                world.reuses.clear()
+        return original(*name)
+
+    return unregister
+
+
+def _abort(original: Function) -> Function:
+    def abort(self: Any) -> Any:
+        from instep.tap.groups import live
+
+        if group := live.get(id(self)):
+            group.native.abort()
+        return original(self)
+
+    return abort
+
+
+def _set_timeout(original: Function) -> Function:
+    def set_timeout(*args: Any, **kwargs: Any) -> Any:
+        from instep.tap.groups import refresh_timeouts
+
+        result = original(*args, **kwargs)
+        refresh_timeouts()
+        return result
+
+    return set_timeout
+
+
+def _spawned(original: Function) -> Function:
+    """torch.multiprocessing catches its workers' exceptions, so they never count as uncaught."""
+
+    def run_worker(fn: Function, *args: Any) -> Any:
+        def noting(*fn_args: Any) -> Any:
+            try:
+                return fn(*fn_args)
+            except Exception as error:
+                rank.note_exception(error)
+                raise
+
+        return original(noting, *args)
+
+    return run_worker
+
+
+def _join_workers(original: Function) -> Function:
+    def join(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception:
+            rank.raise_known_fault(patience_s=2.0)
+            raise
+
+    return join
+
+
+def install() -> None:
+    global _is_hooked
+    if _is_hooked or not dist.is_available():
+        return
+    _is_hooked = True
+    c10d = dist.distributed_c10d
+    try:
+        wrap(c10d, "rendezvous", _rendezvous)
+        wrap(c10d, "_new_process_group_helper", _create)
+        wrap(c10d, "_unregister_process_group", _unregister)
+        wrap(c10d, "_unregister_all_process_groups", _unregister)
+    except Exception:
+        patching.undo_all()
+        raise
+    with contextlib.suppress(KeyError, AttributeError):
+        spawning = sys.modules["torch.multiprocessing.spawn"]
+        wrap(spawning, "_wrap", _spawned)
+        wrap(spawning.ProcessContext, "join", _join_workers)
+    if dist.is_initialized() and _tap():
+        _adopt_world(dist.get_rank(), dist.get_world_size())

@@ -1,0 +1,152 @@
+"""Calls on shared memory that finish in the background, behind a Work that C++ owns.
+
+A worker in C moves the data without the GIL. Whoever waits for a call completes its future; if
+nobody does, one Python thread of instep's does.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from instep import _native
+from instep.tap import rank
+
+if TYPE_CHECKING:
+    from instep.tap.groups import Group
+    from instep.tap.shapes import Staging
+
+work_from_future: Callable[[Any], Any] = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
+plain_future_wait: Callable[[Any], Any] = torch._C.Future.wait
+
+unsettled: dict[Pending, None] = {}  # in the order of issue
+# Failed calls, for functional collectives: their Work would swallow the error.
+unheeded: collections.deque[Pending] = collections.deque(maxlen=16)
+_completer: threading.Thread | None = None
+_completer_lock = threading.Lock()
+
+
+def engine_error(message: str) -> RuntimeError:
+    return dist.DistBackendError(f"instep: {message}")
+
+
+class Pending:
+    __slots__ = ("call", "error", "future", "group", "outcome", "staging")
+
+    def __init__(self, group: Group, call: Any, staging: Staging):
+        self.group, self.call, self.staging = group, call, staging
+        self.future: torch.futures.Future[Any] = torch.futures.Future()
+        self.outcome = self.future  # what the caller is given
+        self.error: Exception | None = None
+        if _completer is None:
+            _start_completer()
+        unsettled[self] = group.unfinished[self] = None
+        if call.is_done():  # before it was listed, so the completer may have missed it
+            self.settle()
+
+    def settle(self) -> bool:
+        """Completes the future of a call that is done, unless another thread is doing so."""
+        if unsettled.pop(self, True):
+            return False
+        try:
+            if message := self.call.error():
+                raise engine_error(message)
+            if self.staging.copies:
+                self.staging.copy_back()
+        except Exception as error:
+            self.error = error
+            unheeded.append(self)
+        self.group.unfinished.pop(self, None)
+        if self.error:
+            self.future.set_exception(self.error)
+        else:
+            self.future.set_result(self.staging.result)
+        return True
+
+    def wait(self, limit_s: float = 0.0, is_elsewhere: bool = True) -> None:
+        with contextlib.suppress(ConnectionError):  # settle() reads it from the call
+            if not self.call.wait(limit_s, is_elsewhere):
+                raise engine_error("Operation timed out!")
+        if not self.staging.result:  # a barrier: what came before it must be in place too
+            settle_finished()
+        if not self.settle() and not self.future.done():
+            with contextlib.suppress(Exception):
+                plain_future_wait(self.future)
+        if self.error:
+            rank.raise_known_fault()
+            raise self.error
+        if self.outcome is not self.future:
+            slot = self.call.begin_wait(self.group.timeout_s, is_elsewhere)
+            try:
+                plain_future_wait(self.outcome)
+            finally:
+                _native.end_wait(slot)
+
+    def follow(self, engine_work: Any) -> None:
+        """Makes a barrier's future wait also for the engine's barrier, which drains that route."""
+        both = torch.futures.collect_all([self.future, engine_work.get_future()])
+        self.outcome = both.then(lambda done: [future.value() for future in done.value()][0])
+
+    def drain(self) -> None:
+        """Waits although the program did not ask to, so a failure is not the program's concern."""
+        with contextlib.suppress(ConnectionError):
+            self.call.wait(0.0, False, True)
+        self.settle()
+
+
+def settle_finished() -> None:
+    for call in list(unsettled):
+        if call.call.is_done():
+            with contextlib.suppress(Exception):  # a callback's error is in its own future
+                call.settle()
+
+
+def is_completer() -> bool:
+    return threading.current_thread() is _completer
+
+
+def _complete() -> None:
+    while is_completer():
+        _native.await_finish_bell()
+        settle_finished()
+
+
+def _start_completer() -> None:
+    global _completer
+    with _completer_lock:
+        if _completer is None:
+            _completer = threading.Thread(target=_complete, name="instep-futures", daemon=True)
+            with contextlib.suppress(RuntimeError):  # at shutdown, waiters settle their own calls
+                _completer.start()
+
+
+def _finish_at_exit() -> None:
+    """Other ranks may need the calls that this one never waited for, as they would with Gloo."""
+    global _completer
+    for call in list(unsettled):
+        if rank.has_raised:
+            call.group.native.abort()
+        call.drain()
+    # A daemon thread that is inside torch when the interpreter ends takes the process down.
+    thread, _completer = _completer, None
+    if thread and thread.is_alive():
+        _native.ring_finish_bell()
+        thread.join(5)
+
+
+def _forget_in_child() -> None:
+    global _completer, _completer_lock
+    _completer, _completer_lock = None, threading.Lock()
+    unsettled.clear()
+
+
+atexit.register(_finish_at_exit)
+os.register_at_fork(after_in_child=_forget_in_child)

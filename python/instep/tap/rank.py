@@ -1,0 +1,211 @@
+"""This process as a rank: its link to the supervisor, and the answers that it gives."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from instep import _native
+
+_RAISE_SIGNAL = signal.SIGRTMIN + 16
+
+joined = False  # has reached init_process_group, in this very process
+has_raised = False
+progress_probe: Callable[[], None] | None = None
+fault_folder: str | None = None  # the report that explains a failure which is about to show
+
+_attached = False
+_tried = False
+_hooks_installed = False
+_told: set[str] = set()
+
+
+def is_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    is_child = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
+    return hasattr(shell, "kernel") and not is_child
+
+
+def tell(message: str) -> None:
+    """Says something once per host, however many ranks have it to say."""
+    if message in _told:
+        return
+    _told.add(message)
+    if not _native.remark(message) and os.environ.get("LOCAL_RANK", "0") == "0":
+        with contextlib.suppress(OSError, ValueError):
+            print(f"instep: {message}", file=sys.stderr)
+
+
+def step_aside(reason: BaseException) -> None:
+    version = getattr(sys.modules.get("torch"), "__version__", "")
+    _native.add_flags(_native.RANK_UNTAPPED)
+    tell(
+        f"torch {version} is not understood ({reason!r}), so the job runs unchecked; upgrade instep"
+    )
+
+
+def _start_supervisor() -> None:
+    """Of the ranks on a host, the one that gets the name starts it."""
+    listener = _native.listen_as(os.environ["INSTEP_SUPERVISOR"])
+    if listener < 0:
+        return
+    import subprocess
+
+    from instep._program import find_program
+
+    try:
+        command = [find_program(), "attend"]
+        subprocess.run(
+            command, stdin=listener, stdout=subprocess.DEVNULL, start_new_session=True, check=False
+        )
+    finally:
+        os.close(listener)
+
+
+def _connect() -> int:
+    try:
+        return _native.attach()
+    except OSError as error:
+        if "cannot reach" not in str(error):
+            raise
+    _start_supervisor()
+    return _native.attach()
+
+
+def attach() -> bool:
+    """Hands a ledger to the supervisor. If that fails the job runs on, unwatched."""
+    global _attached, _tried
+    if _tried:
+        return _attached
+    _tried = True
+    try:
+        dump_fd = _connect()
+    except (OSError, ValueError) as error:
+        tell(f"the job is not watched: {error}")
+        return False
+    _attached = True
+    faulthandler.register(_native.SIGNAL_PYTHON_STACKS, dump_fd, all_threads=False)
+    _native.add_flags(_native.RANK_PYTHON)
+    if is_notebook() and threading.current_thread() is threading.main_thread():
+        signal.signal(_RAISE_SIGNAL, _raise_fault)
+        _native.add_flags(_native.RANK_SPARED)
+    _native.serve(_answer)
+    _install_exit_hooks()
+    return True
+
+
+def announce_early() -> None:
+    """Before the script starts, so that a rank that never reaches the others can be named."""
+    if attach():
+        number = int(os.environ["RANK"])
+        _native.claim(number, number + 1, "", 0)
+
+
+def join(number: int, world_size: int, job_key: str) -> None:
+    global joined, fault_folder
+    joined, fault_folder = True, None
+    if attach():
+        _native.claim(number, world_size, job_key, _native.RANK_JOINING)
+
+
+def _list_threads() -> None:
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    listed = []
+    for ident, frame in sys._current_frames().items():
+        if ident != threading.get_ident():
+            thread = threads.get(ident)
+            native_id, name = (thread.native_id or 0, thread.name) if thread else (0, "")
+            listed.append((native_id, name, _native.site_of_frame(frame)))
+    _native.note_threads(listed)
+
+
+def _answer(request: int, path: str) -> None:
+    global fault_folder
+    if request == _native.ASK_THREADS:
+        _list_threads()
+    elif request == _native.ASK_PROGRESS and progress_probe:
+        progress_probe()
+    elif request in (_native.ASK_REMEMBER, _native.ASK_RAISE):
+        fault_folder = path
+        if request == _native.ASK_RAISE and (main := threading.main_thread().ident):
+            signal.pthread_kill(main, _RAISE_SIGNAL)
+
+
+def _raise_fault(number: int = 0, frame: FrameType | None = None) -> None:
+    global fault_folder
+    folder, fault_folder = fault_folder, None
+    if folder is not None:
+        from instep._fault import Fault
+
+        raise Fault.load(folder)
+
+
+def raise_known_fault(patience_s: float = 0.0) -> None:
+    """In a notebook, replaces the error that is being handled with the report that explains it."""
+    deadline = time.monotonic() + patience_s
+    while (
+        patience_s
+        and _attached
+        and fault_folder is None
+        and is_notebook()
+        and time.monotonic() < deadline
+    ):
+        time.sleep(0.02)
+    _raise_fault()
+
+
+def note_exception(error: BaseException) -> None:
+    global has_raised
+    has_raised = True
+    lines = []
+    at = error.__traceback__
+    while at:
+        lines.append((at.tb_frame.f_code, at.tb_lineno or 0))
+        at = at.tb_next
+    _native.note_raised(describe(error), _native.site_of_lines(lines[::-1]))
+
+
+def describe(error: BaseException) -> str:
+    try:
+        words = str(error).strip().partition("\n")[0][:300]
+    except Exception:
+        words = ""
+    text = f"{type(error).__name__}: {words}" if words else type(error).__name__
+    return text.replace("\0", " ").encode(errors="backslashreplace").decode()
+
+
+def _note_end_of_script() -> None:
+    # Read here, not in sys.excepthook, which any library may replace.
+    error = getattr(sys, "last_value", None)
+    at = getattr(error, "__traceback__", None)
+    if error and at and at.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+        note_exception(error)
+    _native.note_finishing()
+
+
+def _forget_in_child() -> None:
+    global joined, fault_folder, _attached, _tried
+    joined = _attached = _tried = False
+    fault_folder = None
+    _native.forget_sites()
+
+
+def _install_exit_hooks() -> None:
+    global _hooks_installed
+    if not _hooks_installed:
+        _hooks_installed = True
+        # Unlike atexit, this runs before the interpreter waits for other threads.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            threading._register_atexit(_note_end_of_script)  # type: ignore[attr-defined]
+        atexit.register(_native.serve, None)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,326 @@
+"""How each collective's tensors map to a record in the ledger, and to buffers in shared memory.
+
+``measure`` gives the tensor that stands for the call and the count that must agree on all ranks.
+``lay_out`` gives the input and output buffers as ``[address, bytes, address, bytes, ...]``; it
+raises ValueError for arguments that do not fit, which are then left for the engine to refuse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from instep import _native
+
+Spans = list[int]
+NOTHING = [0, 0]
+
+
+class Staging:
+    """Keeps a call's memory alive. A tensor that is not one dense block on the CPU gets a copy."""
+
+    __slots__ = ("copies", "kept", "result")
+
+    def __init__(self) -> None:
+        self.kept: list[Tensor] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self.result: list[Tensor] = []  # what the call's future holds
+
+    def one(self, tensor: Tensor, reads: bool, writes: bool) -> Spans:
+        dense = tensor
+        if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+            dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            if reads:
+                dense.copy_(tensor.detach())
+            if writes:
+                self.copies.append((tensor, dense))
+        if writes:
+            self.result.append(tensor)
+        self.kept.append(dense)
+        return [dense.data_ptr(), dense.nbytes]
+
+    def each(self, tensors: Sequence[Tensor], reads: bool, writes: bool) -> Spans:
+        return [number for tensor in tensors for number in self.one(tensor, reads, writes)]
+
+    def joined(self, tensors: Sequence[Tensor], rows: int, reads: bool, writes: bool) -> Spans:
+        """Several tensors as one buffer of ``rows`` parts, each with a row of every tensor."""
+        if len(tensors) == 1:
+            return self.one(tensors[0], reads, writes)
+        if any(tensor.numel() % rows or tensor.dtype != tensors[0].dtype for tensor in tensors):
+            raise ValueError("coalesced tensors need one dtype, and a part for each rank")
+        widths = [tensor.numel() // rows for tensor in tensors]
+        whole = torch.empty(rows, sum(widths), dtype=tensors[0].dtype, device="cpu")
+        for tensor, block in zip(tensors, whole.split(widths, dim=1), strict=True):
+            if reads:
+                block.copy_(tensor.detach().reshape(block.shape))
+            if writes:
+                self.copies.append((tensor, block))
+                self.result.append(tensor)
+        self.kept.append(whole)
+        return [whole.data_ptr(), whole.nbytes]
+
+    def copy_back(self) -> None:
+        with torch.inference_mode():  # the only mode in which any kind of tensor can be written
+            for tensor, dense in self.copies:
+                tensor.data.copy_(dense.reshape(tensor.shape))
+
+
+def _cut(span: Spans, weights: Sequence[int]) -> Spans:
+    address, size = span
+    total = sum(weights)
+    if min(weights) < 0 or (size % total if total else size):
+        raise ValueError("the tensor cannot be split among the ranks")
+    parts = []
+    for weight in weights:
+        part = size // total * weight if total else 0
+        parts += (address, part)
+        address += part
+    return parts
+
+
+def _only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise ValueError("one tensor is expected")
+    return tensors[0]
+
+
+def _total(tensors: Sequence[Tensor]) -> int:
+    return sum([tensor.numel() for tensor in tensors])
+
+
+def _alike(reference: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    for tensor in tensors:
+        if tensor.dtype != reference.dtype:
+            raise ValueError("the tensors differ in dtype")
+    return tensors
+
+
+class Place(NamedTuple):
+    size: int
+    is_root: bool
+
+
+def _in_place(staging: Staging, at: Place, tensors: list[Tensor]) -> tuple[Spans, Spans]:
+    span = staging.one(_only(tensors), True, True)
+    return span, span
+
+
+def _coalesced(staging: Staging, at: Place, tensors: list[Tensor]) -> tuple[Spans, Spans]:
+    span = staging.joined(tensors, 1, True, True)
+    return span, span
+
+
+def _barrier(staging: Staging, at: Place, *_: Any) -> tuple[Spans, Spans]:
+    return NOTHING, NOTHING
+
+
+def _all_gather(
+    staging: Staging, at: Place, outs: list[list[Tensor]], ins: list[Tensor]
+) -> tuple[Spans, Spans]:
+    return staging.one(_only(ins), True, False), staging.each(
+        _alike(ins[0], _only(outs)), False, True
+    )
+
+
+def _all_gather_lists(
+    staging: Staging, at: Place, outs: list[list[Tensor]], ins: list[Tensor]
+) -> tuple[Spans, Spans]:
+    parts = [n for row in outs for n in staging.joined(_alike(ins[0], row), 1, False, True)]
+    return staging.joined(ins, 1, True, False), parts
+
+
+def _all_gather_many(
+    staging: Staging, at: Place, outs: list[Tensor], ins: list[Tensor]
+) -> tuple[Spans, Spans]:
+    whole = staging.joined(_alike(ins[0], outs), at.size, False, True)
+    return staging.joined(ins, 1, True, False), _cut(whole, [1] * at.size)
+
+
+def _all_gather_single(
+    staging: Staging, at: Place, out: Tensor, own: Tensor
+) -> tuple[Spans, Spans]:
+    return _all_gather_many(staging, at, [out], [own])
+
+
+def _gather(
+    staging: Staging, at: Place, outs: list[list[Tensor]], ins: list[Tensor]
+) -> tuple[Spans, Spans]:
+    if at.is_root:
+        return _all_gather(staging, at, outs, ins)
+    return staging.one(_only(ins), True, False), NOTHING * at.size
+
+
+def _gather_single(staging: Staging, at: Place, out: Tensor, own: Tensor) -> tuple[Spans, Spans]:
+    return (
+        _all_gather_single(staging, at, out, own) if at.is_root else _gather(staging, at, [], [own])
+    )
+
+
+def _reduce_scatter(
+    staging: Staging, at: Place, outs: list[Tensor], ins: list[list[Tensor]]
+) -> tuple[Spans, Spans]:
+    return staging.each(_alike(outs[0], _only(ins)), True, False), staging.one(
+        _only(outs), False, True
+    )
+
+
+def _scatter(
+    staging: Staging, at: Place, outs: list[Tensor], ins: list[list[Tensor]]
+) -> tuple[Spans, Spans]:
+    if at.is_root:
+        return _reduce_scatter(staging, at, outs, ins)
+    return NOTHING * at.size, staging.one(_only(outs), False, True)
+
+
+def _reduce_scatter_many(
+    staging: Staging, at: Place, outs: list[Tensor], ins: list[Tensor]
+) -> tuple[Spans, Spans]:
+    whole = staging.joined(_alike(outs[0], ins), at.size, True, False)
+    return _cut(whole, [1] * at.size), staging.joined(outs, 1, False, True)
+
+
+def _reduce_scatter_single(
+    staging: Staging, at: Place, out: Tensor, whole: Tensor
+) -> tuple[Spans, Spans]:
+    return _reduce_scatter_many(staging, at, [out], [whole])
+
+
+def _all_to_all(
+    staging: Staging, at: Place, outs: list[Tensor], ins: list[Tensor]
+) -> tuple[Spans, Spans]:
+    return staging.each(ins, True, False), staging.each(outs, False, True)
+
+
+def _rows(tensor: Tensor, splits: Sequence[int], size: int) -> Sequence[int]:
+    rows = tensor.shape[0] if tensor.dim() else -1
+    if rows != sum(splits) if splits else rows % size or rows < 0:
+        raise ValueError("the splits do not add up to the tensor's first dimension")
+    return splits or [1] * size
+
+
+def _all_to_all_single(
+    staging: Staging,
+    at: Place,
+    out: Tensor,
+    whole: Tensor,
+    out_splits: Sequence[int],
+    in_splits: Sequence[int],
+) -> tuple[Spans, Spans]:
+    parts = _cut(staging.one(whole, True, False), _rows(whole, in_splits, at.size))
+    return parts, _cut(staging.one(out, False, True), _rows(out, out_splits, at.size))
+
+
+class Shape(NamedTuple):
+    op: int
+    methods: tuple[str, ...]  # of ProcessGroup, over all releases of torch
+    arity: int  # how many arguments come before the options
+    measure: Callable[..., tuple[Tensor | None, int]]
+    lay_out: Callable[..., tuple[Spans, Spans]] | None = None
+    flags: int = 0
+
+
+def _first(tensors: list[Tensor], *_: Any) -> tuple[Tensor, int]:
+    return tensors[0], tensors[0].numel()
+
+
+def _second(_: Any, tensors: list[Tensor]) -> tuple[Tensor, int]:
+    return tensors[0], tensors[0].numel()
+
+
+def _first_total(tensors: list[Tensor], *_: Any) -> tuple[Tensor, int]:
+    return tensors[0], _total(tensors)
+
+
+def _second_total(_: Any, tensors: list[Tensor]) -> tuple[Tensor, int]:
+    return tensors[0], _total(tensors)
+
+
+def _first_whole(tensor: Tensor, *_: Any) -> tuple[Tensor, int]:
+    return tensor, tensor.numel()
+
+
+def _second_whole(_: Any, tensor: Tensor, *__: Any) -> tuple[Tensor, int]:
+    return tensor, tensor.numel()
+
+
+def _first_nested(lists: list[list[Tensor]], _: Any) -> tuple[Tensor, int]:
+    return lists[0][0], sum(map(_total, lists))
+
+
+def _second_nested(_: Any, lists: list[list[Tensor]]) -> tuple[Tensor, int]:
+    return _first_nested(lists, _)
+
+
+def no_tensor(*_: Any) -> tuple[None, int]:
+    return None, 0
+
+
+_N, _LOCAL = _native, _native.CALL_SIZE_LOCAL
+
+SHAPES = {  # by the name of the operator in the c10d namespace
+    "allreduce_": Shape(_N.OP_ALL_REDUCE, ("allreduce",), 1, _first, _in_place),
+    "allreduce_coalesced_": Shape(
+        _N.OP_ALL_REDUCE, ("allreduce_coalesced",), 1, _first_total, _coalesced
+    ),
+    "reduce_": Shape(_N.OP_REDUCE, ("reduce",), 1, _first, _in_place),
+    "broadcast_": Shape(_N.OP_BROADCAST, ("broadcast",), 1, _first, _in_place),
+    "barrier": Shape(_N.OP_BARRIER, ("barrier",), 0, no_tensor, _barrier),
+    "allgather_": Shape(_N.OP_ALL_GATHER, ("allgather",), 2, _first_nested, _all_gather),
+    "_allgather_base_": Shape(
+        _N.OP_ALL_GATHER,
+        ("_allgather_base", "all_gather_single"),
+        2,
+        _first_whole,
+        _all_gather_single,
+    ),
+    "allgather_coalesced_": Shape(
+        _N.OP_ALL_GATHER, ("allgather_coalesced",), 2, _first_nested, _all_gather_lists
+    ),
+    "allgather_into_tensor_coalesced_": Shape(
+        _N.OP_ALL_GATHER,
+        ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
+        2,
+        _first_total,
+        _all_gather_many,
+    ),
+    "gather_": Shape(_N.OP_GATHER, ("gather",), 2, _second, _gather),
+    "gather_into_tensor_": Shape(
+        _N.OP_GATHER, ("gather_into_tensor", "gather_single"), 2, _second_whole, _gather_single
+    ),
+    "scatter_": Shape(_N.OP_SCATTER, ("scatter",), 2, _first, _scatter),
+    "reduce_scatter_": Shape(
+        _N.OP_REDUCE_SCATTER, ("reduce_scatter",), 2, _second_nested, _reduce_scatter
+    ),
+    "_reduce_scatter_base_": Shape(
+        _N.OP_REDUCE_SCATTER,
+        ("_reduce_scatter_base", "reduce_scatter_single"),
+        2,
+        _second_whole,
+        _reduce_scatter_single,
+    ),
+    "reduce_scatter_tensor_coalesced_": Shape(
+        _N.OP_REDUCE_SCATTER,
+        ("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
+        2,
+        _second_total,
+        _reduce_scatter_many,
+    ),
+    "alltoall_": Shape(_N.OP_ALL_TO_ALL, ("alltoall",), 2, _second_total, _all_to_all, _LOCAL),
+    "alltoall_base_": Shape(
+        _N.OP_ALL_TO_ALL,
+        ("alltoall_base", "all_to_all_single"),
+        4,
+        _second_whole,
+        _all_to_all_single,
+        _LOCAL,
+    ),
+    "monitored_barrier_": Shape(_N.OP_MONITORED_BARRIER, (), 0, no_tensor),
+    "send": Shape(_N.OP_SEND, ("send",), 1, _first),
+    "recv_": Shape(_N.OP_RECV, ("recv",), 1, _first),
+    "recv_any_source_": Shape(_N.OP_RECV_ANY, ("recv_anysource",), 1, _first),
+}
+
+UNKNOWN = Shape(_N.OP_OTHER, (), 0, no_tensor, None, _LOCAL)

@@ -1,0 +1,191 @@
+/* Call: one recorded call, and the ways of waiting for it. */
+#include "native.h"
+
+#include <semaphore.h>
+
+#define CALL_METHOD(name) static PyObject *name(call_object *self, PyObject *args)
+
+static sem_t finish_bell;
+
+static void make_finish_bell(void) {
+    sem_init(&finish_bell, 0, 0);
+}
+
+static sem_t *the_finish_bell(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_finish_bell);
+    return &finish_bell;
+}
+
+void ring_finish_bell(void) {
+    sem_post(the_finish_bell());
+}
+
+call_object *new_call(void) {
+    call_object *made = (call_object *)PyType_GenericAlloc(call_type, 0);
+    if (made)
+        made->stream = NO_SLOT;
+    return made;
+}
+
+static bool is_pending(const call_object *self) {
+    return self->group && self->request.status == INSTEP_PENDING;
+}
+
+static void call_dealloc(call_object *self) {
+    if (is_pending(
+            self)) /* the queue still points here, so the memory is better lost than reused */
+        return;
+    Py_XDECREF((PyObject *)self->group);
+    free(self->spans);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)call_type);
+}
+
+/* Marks this thread as blocked on a call of the engine's. Returns what end_wait takes. */
+CALL_METHOD(call_begin_wait) {
+    double timeout_s = 0;
+    int is_elsewhere = 0;
+    if (!PyArg_ParseTuple(args, "dp", &timeout_s, &is_elsewhere))
+        return NULL;
+    return PyLong_FromLong(
+        ledger_wait_begin(&self->request.record, is_elsewhere ? current_site() : 0, timeout_s, 0));
+}
+
+static bool run_signal_handlers(void *context) {
+    PyThreadState **saved = context;
+    PyEval_RestoreThread(*saved);
+    bool raised = PyErr_CheckSignals() < 0;
+    *saved = PyEval_SaveThread();
+    return raised;
+}
+
+/* Waits for a call on shared memory. Returns False if `limit_s` ran out; raises if the call failed.
+ */
+CALL_METHOD(call_wait) {
+    double limit_s = 0;
+    int is_elsewhere = 0, unrecorded = 0;
+    if (!PyArg_ParseTuple(args, "|dpp", &limit_s, &is_elsewhere, &unrecorded))
+        return NULL;
+    if (!self->group)
+        return PyErr_Format(PyExc_ValueError, "the call is not on shared memory");
+    queue *owner = &self->group->queue;
+    PyThreadState *saved = PyEval_SaveThread();
+    instep_status status = queue_drive(owner, &self->request, WAIT_AWAKE);
+    PyEval_RestoreThread(saved);
+    if (status) {
+        wait_terms terms = {.site = is_elsewhere ? current_site() : 0,
+                            .limit_ns = (int64_t)(MIN(MAX(limit_s, 0), 1e8) * 1e9),
+                            .unrecorded = unrecorded,
+                            .interrupt = run_signal_handlers,
+                            .context = &saved};
+        saved = PyEval_SaveThread();
+        status = request_wait(owner, &self->request, &terms);
+        PyEval_RestoreThread(saved);
+    }
+    if (PyErr_Occurred()) {
+        queue_start_worker(owner); /* the other members still need this one's part */
+        return NULL;
+    }
+    return status && status != INSTEP_PENDING
+               ? PyErr_Format(PyExc_ConnectionError, "%s", instep_last_error())
+               : PyBool_FromLong(!status);
+}
+
+CALL_METHOD(call_is_done) {
+    (void)args;
+    return PyBool_FromLong(!is_pending(self));
+}
+
+/* Of a call that is done: why it failed, or None. */
+CALL_METHOD(call_error) {
+    (void)args;
+    if (!self->group || is_pending(self) ||
+        queue_result(&self->group->queue, &self->request) == INSTEP_OK)
+        Py_RETURN_NONE;
+    return PyUnicode_FromString(instep_last_error());
+}
+
+CALL_METHOD(call_hurry) {
+    (void)args;
+    if (is_pending(self))
+        queue_hurry(&self->group->queue);
+    Py_RETURN_NONE;
+}
+
+CALL_METHOD(call_retract) {
+    (void)args;
+    ledger_retract(self->stream, &self->request.record);
+    Py_RETURN_NONE;
+}
+
+CALL_METHOD(call_resolve_sender) {
+    long channel = PyLong_AsLong(args);
+    if (PyErr_Occurred())
+        return NULL;
+    ledger_resolve_any(self->stream, (int)channel);
+    self->stream = NO_SLOT; /* a second wait must not count it again */
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    METHOD("begin_wait", call_begin_wait, METH_VARARGS),
+    METHOD("wait", call_wait, METH_VARARGS),
+    METHOD("is_done", call_is_done, METH_NOARGS),
+    METHOD("error", call_error, METH_NOARGS),
+    METHOD("hurry", call_hurry, METH_NOARGS),
+    METHOD("retract", call_retract, METH_NOARGS),
+    METHOD("resolve_sender", call_resolve_sender, METH_O),
+    {0},
+};
+
+PyType_Spec call_spec = {
+    .name = "instep._native.Call",
+    .basicsize = sizeof(call_object),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, call_dealloc}, {Py_tp_methods, methods}, {0}},
+};
+
+static PyObject *begin_store_wait(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *keys = NULL;
+    double timeout_s = 0;
+    if (!PyArg_ParseTuple(args, "Ud", &keys, &timeout_s))
+        return NULL;
+    /* A job may wait for a new key in every step, and the arena is for stacks. */
+    static size_t described;
+    call on = {.op = OP_STORE, .time_ns = now_ns(), .site.offset = current_site(), .peer = NO_PEER};
+    uint32_t detail = described++ < 4096 ? intern_text(keys) : ledger_string("a key");
+    return PyLong_FromLong(ledger_wait_begin(&on, 0, timeout_s, detail));
+}
+
+static PyObject *end_wait(PyObject *Py_UNUSED(module), PyObject *args) {
+    int wait = 0;
+    const char *error = NULL;
+    if (!PyArg_ParseTuple(args, "i|z", &wait, &error))
+        return NULL;
+    ledger_wait_end(wait, error);
+    Py_RETURN_NONE;
+}
+
+static PyObject *await_finish_bell(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    sem_t *bell = the_finish_bell();
+    PyThreadState *saved = PyEval_SaveThread();
+    sem_wait(bell);
+    while (sem_trywait(bell) == 0)
+        continue;
+    PyEval_RestoreThread(saved);
+    Py_RETURN_NONE;
+}
+
+static PyObject *ring_bell(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    ring_finish_bell();
+    Py_RETURN_NONE;
+}
+
+PyMethodDef call_functions[] = {
+    METHOD("begin_store_wait", begin_store_wait, METH_VARARGS),
+    METHOD("end_wait", end_wait, METH_VARARGS),
+    METHOD("await_finish_bell", await_finish_bell, METH_NOARGS),
+    METHOD("ring_finish_bell", ring_bell, METH_NOARGS),
+    {0},
+};

@@ -1,0 +1,348 @@
+/* Group: one process group, in the ledger and perhaps in shared memory. */
+#include "native.h"
+
+#include "kernel/kernel.h"
+
+#define GROUP_METHOD(name) static PyObject *name(group_object *self, PyObject *args)
+
+static bool read_members(group_object *self, PyObject *members) {
+    Py_ssize_t size = PyList_Size(members);
+    self->members = size < 0 ? NULL : calloc((size_t)size + 1, sizeof *self->members);
+    if (size >= 0 && !self->members)
+        PyErr_NoMemory();
+    for (Py_ssize_t i = 0; self->members && i < size; i++)
+        self->members[self->size++] = (int32_t)PyLong_AsLong(PyList_GetItem(members, i));
+    return !PyErr_Occurred();
+}
+
+static PyObject *group_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    (void)keywords;
+    group_description description = {0};
+    PyObject *members = NULL;
+    int rank = 0, is_default = 0;
+    unsigned long long generation = 0, serial = 0;
+    if (!PyArg_ParseTuple(args, "KKssOipd", &generation, &serial, &description.key,
+                          &description.label, &members, &rank, &is_default, &description.timeout_s))
+        return NULL;
+    group_object *self = (group_object *)PyType_GenericAlloc(type, 0);
+    if (!self)
+        return NULL;
+    self->offer.socket = self->slot = NO_SLOT;
+    self->process = getpid();
+    self->rank = rank;
+    if (!read_members(self, members)) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    description.generation = generation;
+    description.serial = serial;
+    description.members = self->members;
+    description.size = self->size;
+    description.is_default = is_default;
+    description.site = current_site();
+    for (size_t i = 0; i < self->size; i++)
+        description.is_member |= self->members[i] == rank;
+    self->slot = ledger_open_group(&description, &self->creation);
+    return (PyObject *)self;
+}
+
+static void close_group(group_object *self) {
+    bool was_open = !self->is_closed;
+    self->is_closed = true;
+    offer_withdraw(&self->offer);
+    if (!was_open)
+        return;
+    if (self->process == getpid()) { /* a forked child has neither the worker nor the ledger */
+        ledger_close_group(self->slot);
+        PyThreadState *saved = PyEval_SaveThread();
+        if (self->has_queue)
+            queue_close(&self->queue);
+        PyEval_RestoreThread(saved);
+    }
+    self->slot = NO_SLOT;
+    if (self->has_queue)
+        team_release(&self->queue.team);
+}
+
+static void group_dealloc(group_object *self) {
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    close_group(self);
+    free(self->members);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+GROUP_METHOD(group_close) {
+    (void)args;
+    close_group(self);
+    Py_RETURN_NONE;
+}
+
+GROUP_METHOD(group_abort) {
+    (void)args;
+    if (self->has_queue && !self->is_closed)
+        queue_abort(&self->queue);
+    Py_RETURN_NONE;
+}
+
+GROUP_METHOD(group_creation) {
+    (void)args;
+    call_object *made = new_call();
+    if (made)
+        made->request.record = self->creation;
+    return (PyObject *)made;
+}
+
+GROUP_METHOD(group_open_lane) {
+    const char *backend = NULL;
+    return PyArg_ParseTuple(args, "s", &backend)
+               ? PyLong_FromLong(ledger_open_collectives(self->slot, hash_string(0, backend)))
+               : NULL;
+}
+
+GROUP_METHOD(group_open_channel) {
+    int op = 0, peer = 0, tag = 0;
+    if (!PyArg_ParseTuple(args, "iii", &op, &peer, &tag))
+        return NULL;
+    return PyLong_FromLong(ledger_open_channel(self->slot, (operation)op, self->rank, peer, tag));
+}
+
+/* These three take a stream, or -2 for the group itself. Slots of a closed group are others' now.
+ */
+static int stream_argument(const group_object *self, int stream) {
+    return self->is_closed ? NO_SLOT : stream == -2 ? self->slot : stream;
+}
+
+GROUP_METHOD(group_flag) {
+    int stream = -2;
+    unsigned flags = 0;
+    if (!PyArg_ParseTuple(args, "I|i", &flags, &stream))
+        return NULL;
+    ledger_flag_stream(stream_argument(self, stream), flags);
+    Py_RETURN_NONE;
+}
+
+GROUP_METHOD(group_set_timeout) {
+    int stream = -2;
+    double seconds = 0;
+    if (!PyArg_ParseTuple(args, "d|i", &seconds, &stream))
+        return NULL;
+    ledger_set_timeout(stream_argument(self, stream), seconds);
+    Py_RETURN_NONE;
+}
+
+GROUP_METHOD(group_probe) {
+    int stream = -2;
+    unsigned long long unfinished = 0;
+    if (!PyArg_ParseTuple(args, "Ki", &unfinished, &stream))
+        return NULL;
+    ledger_probe(stream_argument(self, stream), unfinished);
+    Py_RETURN_NONE;
+}
+
+GROUP_METHOD(group_offer) {
+    const char *key = NULL;
+    int index = 0, size = 0;
+    if (!PyArg_ParseTuple(args, "sii", &key, &index, &size))
+        return NULL;
+    offer_withdraw(&self->offer);
+    instep_status status =
+        offer_make(&self->offer, hash_string(self->creation.stream, key), index, size);
+    if (status)
+        return raise_status(status);
+    Py_RETURN_NONE;
+}
+
+GROUP_METHOD(group_withdraw) {
+    (void)args;
+    offer_withdraw(&self->offer);
+    Py_RETURN_NONE;
+}
+
+/* Returns whether the group now has shared memory; raises if this rank is why it has none. */
+GROUP_METHOD(group_join) {
+    int stream = 0;
+    double timeout_s = 0;
+    if (!PyArg_ParseTuple(args, "id", &stream, &timeout_s))
+        return NULL;
+    if (self->offer.socket < 0 || self->has_queue)
+        Py_RETURN_FALSE;
+    team members;
+    PyThreadState *saved = PyEval_SaveThread();
+    instep_status status =
+        team_join(&members, &self->offer, true, (int64_t)(MIN(timeout_s, 1e8) * 1e9));
+    PyEval_RestoreThread(saved);
+    if (status == INSTEP_NO_RESOURCE)
+        return raise_status(status);
+    if (!status) {
+        queue_open(&self->queue, &members, stream);
+        self->queue.on_unattended_finish = ring_finish_bell;
+        self->has_queue = true;
+    }
+    return PyBool_FromLong(!status);
+}
+
+static bool read_shape(call *made, PyObject *shape) {
+    Py_ssize_t rank = PyTuple_Size(shape);
+    uint64_t elements = 1;
+    for (Py_ssize_t i = 0; i < rank && i < CALL_MOST_DIMS; i++) {
+        made->dims[i] = (uint32_t)PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(shape, i));
+        elements *= made->dims[i];
+    }
+    made->dim_count = rank <= CALL_MOST_DIMS && elements == made->count ? (uint8_t)rank : 0;
+    return rank >= 0;
+}
+
+static bool is_handling_exception(void) {
+    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    PyErr_GetExcInfo(&type, &value, &traceback);
+    bool handling = value && value != Py_None;
+    Py_XDECREF(type);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+    return handling;
+}
+
+/* `facts` is (op, dtype, element bytes, count, shape, device, reduce, root or peer, flags, site).
+ */
+static call_object *describe(const group_object *self, PyObject *facts) {
+    call record = {0};
+    PyObject *shape = NULL;
+    unsigned long long elements = 0;
+    unsigned where = 0;
+    if (!PyArg_ParseTuple(facts, "BBBKOhBiBI", &record.op, &record.dtype, &record.element_bytes,
+                          &elements, &shape, &record.device, &record.reduce, &record.peer,
+                          &record.flags, &where))
+        return NULL;
+    record.count = elements;
+    call_object *made = read_shape(&record, shape) ? new_call() : NULL;
+    if (!made)
+        return NULL;
+    made->request.transfer.root = record.peer;
+    record.peer =
+        record.peer >= 0 && (size_t)record.peer < self->size ? self->members[record.peer] : NO_PEER;
+    record.flags |= is_handling_exception() ? CALL_IN_HANDLER : 0;
+    record.site.offset = where ? where : current_site();
+    record.time_ns = now_ns();
+    made->request.record = record;
+    return made;
+}
+
+/* For a call that goes to the job's engine. */
+GROUP_METHOD(group_record) {
+    int stream = 0;
+    PyObject *facts = NULL;
+    call_object *made =
+        PyArg_ParseTuple(args, "iO", &stream, &facts) ? describe(self, facts) : NULL;
+    if (made) {
+        made->stream = stream_argument(self, stream);
+        ledger_issue(made->stream, &made->request.record);
+    }
+    return (PyObject *)made;
+}
+
+static bool read_spans(span *spans, PyObject *numbers, Py_ssize_t count) {
+    if (PyList_Size(numbers) != 2 * count) {
+        PyErr_Format(PyExc_ValueError, "the call needs %zd buffers", count);
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        spans[i] = (span){PyLong_AsVoidPtr(PyList_GetItem(numbers, 2 * i)),
+                          PyLong_AsSize_t(PyList_GetItem(numbers, 2 * i + 1))};
+        if (!spans[i].data && spans[i].bytes && !PyErr_Occurred())
+            PyErr_SetString(PyExc_ValueError, "a tensor has no storage");
+    }
+    return !PyErr_Occurred();
+}
+
+static bool plan(group_object *self, call_object *made, PyObject *in, PyObject *out) {
+    transfer *work = &made->request.transfer;
+    const call *record = &made->request.record;
+    work->op = (operation)record->op;
+    work->dtype = record->dtype;
+    work->reduce = record->reduce;
+    Py_ssize_t in_count = input_is_split(work->op) ? self->queue.team.size : 1;
+    Py_ssize_t out_count = output_is_split(work->op) ? self->queue.team.size : 1;
+    made->spans = malloc((size_t)(in_count + out_count) * sizeof(span));
+    if (!made->spans)
+        return PyErr_NoMemory();
+    work->in = made->spans;
+    work->out = made->spans + in_count;
+    if (!read_spans(made->spans, in, in_count) ||
+        !read_spans(made->spans + in_count, out, out_count))
+        return false;
+    instep_status status = transfer_plan(work, &self->queue.team);
+    return !status || raise_status(status);
+}
+
+/*
+ * Issues a call on shared memory. `in` and `out` are [address, bytes, address, bytes, ...], and the
+ * caller keeps that memory alive until the call is done. ValueError means that nothing was issued.
+ */
+GROUP_METHOD(group_serve) {
+    PyObject *facts = NULL, *in = NULL, *out = NULL;
+    double timeout_s = 0;
+    int in_background = 0, is_recorded = 1;
+    if (!PyArg_ParseTuple(args, "OOOdp|p", &facts, &in, &out, &timeout_s, &in_background,
+                          &is_recorded))
+        return NULL;
+    if (!self->has_queue || self->is_closed)
+        return PyErr_Format(PyExc_ValueError, "the group has no shared memory");
+    call_object *made = describe(self, facts);
+    if (!made || !plan(self, made, in, out)) {
+        Py_XDECREF((PyObject *)made);
+        return NULL;
+    }
+    Py_INCREF((PyObject *)self);
+    made->group = self;
+    made->request.timeout_ns = (int64_t)(MIN(timeout_s, 1e8) * 1e9);
+    made->request.record.flags |= CALL_SHARED;
+    if (is_recorded)
+        ledger_issue(self->queue.stream, &made->request.record);
+    /* Without a worker the call is still right: it runs when it is waited for. */
+    bool has_worker = in_background && queue_start_worker(&self->queue) == INSTEP_OK;
+    queue_submit(&self->queue, &made->request, has_worker ? RUN_IN_BACKGROUND : RUN_BY_CALLER);
+    return (PyObject *)made;
+}
+
+/* A call that went to the engine still has its place in the order that members compare. */
+GROUP_METHOD(group_skip) {
+    long calls = PyLong_AsLong(args);
+    self->queue.position += (uint32_t)calls;
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *can_reduce(PyObject *Py_UNUSED(unbound), PyObject *args) {
+    unsigned dtype = 0, op = 0;
+    return PyArg_ParseTuple(args, "II", &dtype, &op)
+               ? PyBool_FromLong(fold_kernel_for(dtype, op) != NULL)
+               : NULL;
+}
+
+static PyMethodDef methods[] = {
+    METHOD("close", group_close, METH_NOARGS),
+    METHOD("abort", group_abort, METH_NOARGS),
+    METHOD("creation", group_creation, METH_NOARGS),
+    METHOD("open_lane", group_open_lane, METH_VARARGS),
+    METHOD("open_channel", group_open_channel, METH_VARARGS),
+    METHOD("flag", group_flag, METH_VARARGS),
+    METHOD("set_timeout", group_set_timeout, METH_VARARGS),
+    METHOD("probe", group_probe, METH_VARARGS),
+    METHOD("offer", group_offer, METH_VARARGS),
+    METHOD("withdraw", group_withdraw, METH_NOARGS),
+    METHOD("join", group_join, METH_VARARGS),
+    METHOD("record", group_record, METH_VARARGS),
+    METHOD("serve", group_serve, METH_VARARGS),
+    METHOD("skip", group_skip, METH_O),
+    METHOD("can_reduce", can_reduce, METH_VARARGS | METH_STATIC),
+    {0},
+};
+
+PyType_Spec group_spec = {
+    .name = "instep._native.Group",
+    .basicsize = sizeof(group_object),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_new, group_new}, {Py_tp_dealloc, group_dealloc}, {Py_tp_methods, methods}, {0}},
+};

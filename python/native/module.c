@@ -1,0 +1,85 @@
+#include "native.h"
+
+#include "kernel/kernel.h"
+#include "ledger/headroom.h"
+#include "ledger/protocol.h"
+
+PyTypeObject *call_type;
+
+PyObject *raise_status(instep_status status) {
+    PyObject *kind = status == INSTEP_INVALID       ? PyExc_ValueError
+                     : status == INSTEP_NO_RESOURCE ? PyExc_OSError
+                                                    : PyExc_RuntimeError;
+    return PyErr_Format(kind, "%s", instep_last_error());
+}
+
+#define CONSTANT(name)                                                                             \
+    { #name, name }
+
+static bool add_constants(PyObject *module) {
+    const struct {
+        const char *name;
+        long value;
+    } constants[] = {
+        CONSTANT(OP_ALL_REDUCE),
+        CONSTANT(OP_REDUCE),
+        CONSTANT(OP_REDUCE_SCATTER),
+        CONSTANT(OP_BROADCAST),
+        CONSTANT(OP_ALL_GATHER),
+        CONSTANT(OP_GATHER),
+        CONSTANT(OP_SCATTER),
+        CONSTANT(OP_ALL_TO_ALL),
+        CONSTANT(OP_BARRIER),
+        CONSTANT(OP_MONITORED_BARRIER),
+        CONSTANT(OP_SEND),
+        CONSTANT(OP_RECV),
+        CONSTANT(OP_RECV_ANY),
+        CONSTANT(OP_OTHER),
+        CONSTANT(CALL_GRADIENTS),
+        CONSTANT(CALL_SIZE_LOCAL),
+        CONSTANT(STREAM_MET),
+        CONSTANT(STREAM_QUEUED),
+        CONSTANT(RANK_JOINING),
+        CONSTANT(RANK_PYTHON),
+        CONSTANT(RANK_SPARED),
+        CONSTANT(RANK_UNTAPPED),
+        CONSTANT(COUNT_FORWARD),
+        CONSTANT(COUNT_BACKWARD),
+        CONSTANT(COUNT_STEP),
+        CONSTANT(ASK_THREADS),
+        CONSTANT(ASK_PROGRESS),
+        CONSTANT(ASK_RAISE),
+        CONSTANT(ASK_REMEMBER),
+        CONSTANT(DTYPE_OTHER),
+        CONSTANT(REDUCE_OTHER),
+        CONSTANT(LEAK_GROUPS),
+        CONSTANT(SIGNAL_PYTHON_STACKS),
+        {"MOST_MEMBERS", INSTEP_MOST_MEMBERS},
+    };
+    for (size_t i = 0; i < COUNT_OF(constants); i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
+            return false;
+    return PyModule_AddStringConstant(module, "VERSION", instep_version()) == 0 &&
+           PyModule_AddStringConstant(module, "KERNELS", kernels()->name) == 0;
+}
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "instep._native",
+                                     .m_size = -1};
+    PyObject *module = PyModule_Create(&definition);
+    PyMethodDef *tables[] = {rank_functions, site_functions, call_functions};
+    bool complete = module && add_constants(module) && add_type(module, &group_spec);
+    call_type = complete ? add_type(module, &call_spec) : NULL;
+    for (size_t i = 0; i < COUNT_OF(tables); i++)
+        complete = complete && call_type && PyModule_AddFunctions(module, tables[i]) == 0;
+    if (!complete)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,49 @@
+/* The extension uses Python's limited API and no header of PyTorch's: one build serves them all. */
+#ifndef NATIVE_NATIVE_H
+#define NATIVE_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "collective/join.h"
+#include "collective/waiting.h"
+#include "ledger/writer.h"
+
+#define METHOD(name, function, kind)                                                               \
+    { name, (PyCFunction)(void (*)(void))(function), kind, NULL }
+
+typedef struct {
+    PyObject base;
+    int slot, rank;
+    int32_t *members;
+    size_t size;
+    call creation;
+    team_offer offer;
+    queue queue;
+    pid_t process;
+    bool has_queue, is_closed;
+} group_object;
+
+typedef struct {
+    PyObject base;
+    request request; /* for a call on the engine, only its record */
+    int stream;
+    group_object *group; /* NULL unless the call is served from shared memory */
+    span *spans;
+} call_object;
+
+extern PyType_Spec group_spec, call_spec;
+extern PyTypeObject *call_type;
+extern PyMethodDef rank_functions[], site_functions[], call_functions[], train_functions[];
+
+/* Sets the exception that fits the status, with this thread's message. Returns NULL. */
+PyObject *raise_status(instep_status status);
+/* The ledger's offset for this thread's stack; 0 if it has no Python frame. Sets no exception. */
+uint32_t current_site(void);
+/* Any str, as the file system would encode it. Sets no exception. */
+uint32_t intern_text(PyObject *string);
+call_object *new_call(void);
+/* Tells the thread that completes futures that there is work. */
+void ring_finish_bell(void);
+
+#endif

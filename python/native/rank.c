@@ -1,0 +1,206 @@
+/* The process as a rank: its link to the supervisor, and what it says about itself. */
+#include "native.h"
+
+#include "base/env.h"
+#include "base/share.h"
+#include "ledger/agent.h"
+#include "ledger/headroom.h"
+
+#define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
+
+static PyObject *request_handler;
+static _Atomic bool is_serving;
+
+static void handle_request(const agent_request *asked) {
+    if (!is_serving) /* the interpreter is going away */
+        return;
+    PyGILState_STATE held = PyGILState_Ensure();
+    PyObject *path = PyUnicode_DecodeFSDefault(asked->path);
+    PyObject *result =
+        path && is_serving ? PyObject_CallFunction(request_handler, "iO", asked->kind, path) : NULL;
+    Py_XDECREF(result);
+    Py_XDECREF(path);
+    PyErr_Clear();
+    PyGILState_Release(held);
+}
+
+FUNCTION(attach) {
+    (void)args;
+    instep_status status = agent_attach();
+    return status ? raise_status(status) : PyLong_FromLong(agent_dump_fd());
+}
+
+FUNCTION(serve) {
+    is_serving = args != Py_None;
+    if (is_serving) {
+        Py_INCREF(args); /* never released: the agent may be about to call it */
+        request_handler = args;
+        agent_serve(handle_request);
+    }
+    Py_RETURN_NONE;
+}
+
+FUNCTION(listen_as) {
+    const char *name = NULL;
+    return PyArg_ParseTuple(args, "s", &name) ? PyLong_FromLong(share_listen(name)) : NULL;
+}
+
+FUNCTION(claim) {
+    int rank = 0, size = 0;
+    unsigned flags = 0;
+    const char *key = NULL;
+    if (!PyArg_ParseTuple(args, "iisI", &rank, &size, &key, &flags))
+        return NULL;
+    agent_claim(rank, size, hash_string(0, key), flags);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(add_flags) {
+    unsigned flags = 0;
+    if (!PyArg_ParseTuple(args, "I", &flags))
+        return NULL;
+    ledger_status_begin()->flags |= flags;
+    ledger_status_end();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(count) {
+    long counter = PyLong_AsLong(args);
+    if (counter < COUNT_FORWARD || counter > COUNT_STEP)
+        return PyErr_Format(PyExc_ValueError, "there is no such counter");
+    ledger_count((progress_counter)counter);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(note_finishing) {
+    (void)args;
+    ledger_status_begin()->finishing_ns = now_ns();
+    ledger_status_end();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(note_raised) {
+    PyObject *words = NULL;
+    unsigned where = 0;
+    if (!PyArg_ParseTuple(args, "UI", &words, &where))
+        return NULL;
+    uint32_t offset = intern_text(words);
+    status_record *status = ledger_status_begin();
+    status->raised_ns = now_ns();
+    status->raised_text = offset;
+    status->raised_site = where;
+    ledger_status_end();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(note_pause) {
+    PyObject *reason = NULL;
+    double seconds = 0;
+    if (!PyArg_ParseTuple(args, "dU", &seconds, &reason))
+        return NULL;
+    uint32_t offset = intern_text(reason);
+    status_record *status = ledger_status_begin();
+    status->paused_until_ns = now_ns() + (int64_t)(MIN(MAX(seconds, 0), 1e8) * 1e9);
+    status->pause_reason = offset;
+    ledger_status_end();
+    Py_RETURN_NONE;
+}
+
+/* Returns whether a supervisor is there to pass it on. */
+FUNCTION(remark) {
+    uint32_t offset = intern_text(args);
+    ledger_status_begin()->remark = offset;
+    ledger_status_end();
+    return PyBool_FromLong(offset && agent_is_heard());
+}
+
+FUNCTION(note_gpu) {
+    int tensor = 0, current = 0;
+    const char *identity = NULL;
+    if (!PyArg_ParseTuple(args, "iis", &tensor, &current, &identity))
+        return NULL;
+    status_record *status = ledger_status_begin();
+    status->tensor_gpu = tensor;
+    status->current_gpu = current;
+    status->gpu_identity = hash_string(0, identity);
+    ledger_status_end();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(note_threads) {
+    thread_record threads[LEDGER_THREADS];
+    Py_ssize_t total = MIN(PyList_Size(args), LEDGER_THREADS);
+    for (Py_ssize_t i = 0; i < total; i++) {
+        PyObject *name = NULL;
+        if (!PyArg_ParseTuple(PyList_GetItem(args, i), "iUI", &threads[i].thread, &name,
+                              &threads[i].site))
+            return NULL;
+        threads[i].name = intern_text(name);
+    }
+    if (total < 0)
+        return NULL;
+    status_record *status = ledger_status_begin();
+    memcpy(status->threads, threads, (size_t)total * sizeof *threads);
+    status->thread_count = (uint32_t)total;
+    status->census_ns = now_ns();
+    ledger_status_end();
+    Py_RETURN_NONE;
+}
+
+/* Before one more of many like groups: if it cannot be afforded, says so and waits to be ended. */
+FUNCTION(check_headroom) {
+    Py_ssize_t members = PyLong_AsSsize_t(args);
+    bool was_said = ledger_status_begin()->exhausted;
+    ledger_status_end();
+    const char *scarce =
+        members > 0 && agent_is_heard() && !was_said ? scarce_resource((size_t)members) : NULL;
+    if (scarce) {
+        uint32_t offset = ledger_string(scarce);
+        ledger_status_begin()->exhausted = offset;
+        ledger_status_end();
+    }
+    for (int64_t start = now_ns();
+         scarce && now_ns() - start < agent_linger_ns() && !PyErr_CheckSignals();) {
+        PyThreadState *saved = PyEval_SaveThread();
+        sleep_ms(50);
+        PyEval_RestoreThread(saved);
+    }
+    if (PyErr_Occurred())
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(duration) {
+    const char *words = NULL;
+    double seconds = 0;
+    if (!PyArg_ParseTuple(args, "s", &words))
+        return NULL;
+    if (!parse_duration(words, &seconds))
+        return PyErr_Format(PyExc_ValueError, "'%s' is not a duration such as 90, 90s, 10m or 1.5h",
+                            words);
+    return PyFloat_FromDouble(seconds);
+}
+
+FUNCTION(is_set) {
+    const char *name = NULL;
+    return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(env_flag(name)) : NULL;
+}
+
+PyMethodDef rank_functions[] = {
+    METHOD("attach", attach, METH_NOARGS),
+    METHOD("serve", serve, METH_O),
+    METHOD("listen_as", listen_as, METH_VARARGS),
+    METHOD("claim", claim, METH_VARARGS),
+    METHOD("add_flags", add_flags, METH_VARARGS),
+    METHOD("count", count, METH_O),
+    METHOD("note_finishing", note_finishing, METH_NOARGS),
+    METHOD("note_raised", note_raised, METH_VARARGS),
+    METHOD("note_pause", note_pause, METH_VARARGS),
+    METHOD("note_gpu", note_gpu, METH_VARARGS),
+    METHOD("note_threads", note_threads, METH_O),
+    METHOD("remark", remark, METH_O),
+    METHOD("check_headroom", check_headroom, METH_O),
+    METHOD("duration", duration, METH_VARARGS),
+    METHOD("is_set", is_set, METH_VARARGS),
+    {0},
+};

@@ -1,0 +1,142 @@
+/* Python stacks, as offsets in the ledger. A stack that was seen before costs one walk and a
+ * lookup. */
+#include "native.h"
+
+#include "base/map.h"
+
+enum { MOST_KNOWN_SITES = 1 << 16 };
+
+/* Guarded by the GIL. */
+static map known_sites;
+static PyObject *kept_code; /* their addresses are in the keys, so they must not be reused */
+static PyObject *name_back, *name_lasti;
+
+uint32_t intern_text(PyObject *string) {
+    PyObject *bytes = string ? PyUnicode_EncodeFSDefault(string) : NULL;
+    if (!bytes && string) {
+        PyErr_Clear();
+        bytes = PyUnicode_AsEncodedString(string, "utf-8", "backslashreplace");
+    }
+    uint32_t offset = bytes ? ledger_string(PyBytes_AsString(bytes)) : 0;
+    Py_XDECREF(bytes);
+    PyErr_Clear();
+    return offset;
+}
+
+static uint32_t intern_attribute(PyObject *object, const char *name) {
+    PyObject *value = PyObject_GetAttrString(object, name);
+    uint32_t offset = intern_text(value);
+    Py_XDECREF(value);
+    return offset;
+}
+
+static frame_record record_of(PyObject *code, int line) {
+    return (frame_record){intern_attribute(code, "co_filename"), intern_attribute(code, "co_name"),
+                          line};
+}
+
+/* Takes over the reference. NULL at the outermost frame. */
+static PyObject *caller_of(PyObject *frame) {
+    PyObject *caller = PyObject_GetAttr(frame, name_back);
+    Py_DECREF(frame);
+    if (caller == Py_None)
+        Py_CLEAR(caller);
+    return caller;
+}
+
+static uint64_t key_of(PyObject *frame) {
+    uint64_t key = 1;
+    Py_INCREF(frame);
+    for (int depth = 0; frame && depth < LEDGER_MOST_FRAMES; depth++, frame = caller_of(frame)) {
+        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+        PyObject *instruction = PyObject_GetAttr(frame, name_lasti);
+        key =
+            hash_mix(key + (uintptr_t)code, instruction ? (uint64_t)PyLong_AsLong(instruction) : 0);
+        Py_XDECREF(instruction);
+        Py_DECREF(code);
+    }
+    Py_XDECREF(frame);
+    return key;
+}
+
+static uint32_t record_stack(PyObject *frame, bool keep) {
+    frame_record records[LEDGER_MOST_FRAMES];
+    size_t depth = 0;
+    Py_INCREF(frame);
+    for (; frame && depth < LEDGER_MOST_FRAMES; frame = caller_of(frame)) {
+        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+        records[depth++] = record_of(code, PyFrame_GetLineNumber((PyFrameObject *)frame));
+        if (keep)
+            PyList_Append(kept_code, code);
+        Py_DECREF(code);
+    }
+    Py_XDECREF(frame);
+    PyErr_Clear();
+    return ledger_stack(records, depth);
+}
+
+static bool prepare(void) {
+    if (!kept_code) {
+        name_back = PyUnicode_InternFromString("f_back");
+        name_lasti = PyUnicode_InternFromString("f_lasti");
+        kept_code = name_back && name_lasti ? PyList_New(0) : NULL;
+        PyErr_Clear();
+    }
+    return kept_code != NULL;
+}
+
+uint32_t current_site(void) {
+    PyObject *frame = ledger_exists() && prepare() ? (PyObject *)PyEval_GetFrame() : NULL;
+    if (!frame)
+        return 0;
+    uint64_t key = key_of(frame);
+    const map_value *known = map_find(&known_sites, key);
+    if (known)
+        return (uint32_t)known->number;
+    bool has_room = known_sites.count < MOST_KNOWN_SITES;
+    uint32_t offset = record_stack(frame, has_room);
+    map_value *added = has_room ? map_slot(&known_sites, key) : NULL;
+    if (added)
+        added->number = offset;
+    return offset;
+}
+
+static PyObject *site_here(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyLong_FromUnsignedLong(current_site());
+}
+
+static PyObject *site_of_frame(PyObject *module, PyObject *frame) {
+    (void)module;
+    if (!PyObject_HasAttrString(frame, "f_lasti"))
+        return PyErr_Format(PyExc_TypeError, "a frame is needed");
+    return PyLong_FromUnsignedLong(prepare() ? record_stack(frame, false) : 0);
+}
+
+static PyObject *site_of_lines(PyObject *module, PyObject *lines) {
+    (void)module;
+    frame_record records[LEDGER_MOST_FRAMES];
+    Py_ssize_t depth = MIN(PyList_Size(lines), LEDGER_MOST_FRAMES);
+    for (Py_ssize_t i = 0; i < depth; i++) {
+        PyObject *code = NULL;
+        int line = 0;
+        if (!PyArg_ParseTuple(PyList_GetItem(lines, i), "Oi", &code, &line))
+            return NULL;
+        records[i] = record_of(code, line);
+    }
+    return depth < 0 ? NULL : PyLong_FromUnsignedLong(ledger_stack(records, (size_t)depth));
+}
+
+static PyObject *forget_sites(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    map_free(&known_sites);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef site_functions[] = {
+    METHOD("site", site_here, METH_NOARGS),
+    METHOD("site_of_frame", site_of_frame, METH_O),
+    METHOD("site_of_lines", site_of_lines, METH_O),
+    METHOD("forget_sites", forget_sites, METH_NOARGS),
+    {0},
+};
