@@ -5,7 +5,6 @@ option(INSTEP_COMMAND "Build the instep command (needs Jansson, libdw, ZeroMQ an
 option(INSTEP_TESTS "Build the C tests (needs cmocka)" OFF)
 option(INSTEP_BENCH "Build the C benchmarks" OFF)
 option(INSTEP_FUZZ "Build the fuzz targets (needs clang)" OFF)
-option(INSTEP_MPI "Let C programs reduce across hosts over MPI" OFF)
 option(INSTEP_WERROR "Treat warnings as errors" OFF)
 set(INSTEP_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
@@ -24,6 +23,9 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmiss
 if(INSTEP_SANITIZE)
   add_compile_options(-g -fsanitize=${INSTEP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${INSTEP_SANITIZE})
+endif()
+if(INSTEP_SANITIZE MATCHES thread)
+  add_compile_definitions(INSTEP_THREAD_SANITIZER)
 endif()
 if(INSTEP_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)

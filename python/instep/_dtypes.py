@@ -1,9 +1,25 @@
-"""torch's element types as the C core numbers them (include/instep/types.h)."""
+"""How tensors meet the C core: its numbers for element types, and which memory it may use."""
 
 import torch
 
-_NAMES = "float32 float64 float16 bfloat16 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool complex64 complex128"
+from instep import _native
+
+_NAMES = """
+float32 float64 float16 bfloat16 int8 int16 int32 int64 uint8 uint16 uint32 uint64
+bool complex64 complex128
+"""
 
 DTYPE_CODES: dict[torch.dtype, int] = {
     getattr(torch, name): code for code, name in enumerate(_NAMES.split())
 }
+
+
+_IS_GENERIC = _native.is_set(
+    "INSTEP_GENERIC"
+)  # for tests: CPU tensors take the path of other devices
+
+
+def fits_c(tensor: torch.Tensor) -> bool:
+    """Whether C code may work on the tensor's memory, given that it also checks the strides."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and tensor.is_cpu and not _IS_GENERIC

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
-import sys
-from typing import TYPE_CHECKING
+from types import ModuleType
 
 from instep import _native
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
+from instep._imports import after_import
 
 
-def _hook_torch() -> None:
+def _hook_torch(torch: ModuleType) -> None:
     try:
         from instep.tap import lifecycle
 
@@ -25,34 +22,9 @@ def _hook_torch() -> None:
         rank.step_aside(error)
 
 
-class _TorchFinder:
-    """Calls _hook_torch once torch is imported. It stays in place: a lookup is not an import."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "torch":
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader and hasattr(spec.loader, "__dict__"):
-            execute = spec.loader.exec_module
-
-            def execute_and_hook(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == "torch":
-                    _hook_torch()
-
-            vars(spec.loader)["exec_module"] = execute_and_hook
-        return spec
-
-
+@functools.cache
 def tap_torch() -> None:
-    """Hooks torch now if it is imported, or else when it is."""
-    if "torch" in sys.modules:
-        _hook_torch()
-    elif not any(isinstance(finder, _TorchFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _TorchFinder())
+    after_import("torch", _hook_torch)
 
 
 def _was_started_as_rank() -> bool:
@@ -70,9 +42,7 @@ def _was_started_as_rank() -> bool:
 
 def start() -> None:
     if _native.is_set("INSTEP_APEX"):
-        from instep import apex
-
-        apex.install()
+        importlib.import_module("instep.apex")
     if _native.is_set("INSTEP_DISABLE") or "INSTEP_SUPERVISOR" not in os.environ:
         return
     tap_torch()

@@ -37,6 +37,7 @@ static void call_dealloc(call_object *self) {
             self)) /* the queue still points here, so the memory is better lost than reused */
         return;
     Py_XDECREF((PyObject *)self->group);
+    Py_XDECREF(self->owner);
     free(self->spans);
     PyObject_Free(self);
     Py_DECREF((PyObject *)call_type);

@@ -276,15 +276,14 @@ static bool plan(group_object *self, call_object *made, PyObject *in, PyObject *
 }
 
 /*
- * Issues a call on shared memory. `in` and `out` are [address, bytes, address, bytes, ...], and the
- * caller keeps that memory alive until the call is done. ValueError means that nothing was issued.
+ * Issues a call on shared memory. `in` and `out` are [address, bytes, address, bytes, ...], and
+ * `owner` keeps that memory alive. ValueError means that nothing was issued.
  */
 GROUP_METHOD(group_serve) {
-    PyObject *facts = NULL, *in = NULL, *out = NULL;
+    PyObject *facts = NULL, *in = NULL, *out = NULL, *owner = NULL;
     double timeout_s = 0;
-    int in_background = 0, is_recorded = 1;
-    if (!PyArg_ParseTuple(args, "OOOdp|p", &facts, &in, &out, &timeout_s, &in_background,
-                          &is_recorded))
+    int in_background = 0;
+    if (!PyArg_ParseTuple(args, "OOOOdp", &facts, &in, &out, &owner, &timeout_s, &in_background))
         return NULL;
     if (!self->has_queue || self->is_closed)
         return PyErr_Format(PyExc_ValueError, "the group has no shared memory");
@@ -295,10 +294,10 @@ GROUP_METHOD(group_serve) {
     }
     Py_INCREF((PyObject *)self);
     made->group = self;
+    made->owner = Py_NewRef(owner);
     made->request.timeout_ns = (int64_t)(MIN(timeout_s, 1e8) * 1e9);
     made->request.record.flags |= CALL_SHARED;
-    if (is_recorded)
-        ledger_issue(self->queue.stream, &made->request.record);
+    ledger_issue(self->queue.stream, &made->request.record);
     /* Without a worker the call is still right: it runs when it is waited for. */
     bool has_worker = in_background && queue_start_worker(&self->queue) == INSTEP_OK;
     queue_submit(&self->queue, &made->request, has_worker ? RUN_IN_BACKGROUND : RUN_BY_CALLER);
@@ -307,9 +306,9 @@ GROUP_METHOD(group_serve) {
 
 /* A call that went to the engine still has its place in the order that members compare. */
 GROUP_METHOD(group_skip) {
-    long calls = PyLong_AsLong(args);
-    self->queue.position += (uint32_t)calls;
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    (void)args;
+    self->queue.position++;
+    Py_RETURN_NONE;
 }
 
 static PyObject *can_reduce(PyObject *Py_UNUSED(unbound), PyObject *args) {
@@ -333,7 +332,7 @@ static PyMethodDef methods[] = {
     METHOD("join", group_join, METH_VARARGS),
     METHOD("record", group_record, METH_VARARGS),
     METHOD("serve", group_serve, METH_VARARGS),
-    METHOD("skip", group_skip, METH_O),
+    METHOD("skip", group_skip, METH_NOARGS),
     METHOD("can_reduce", can_reduce, METH_VARARGS | METH_STATIC),
     {0},
 };

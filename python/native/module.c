@@ -1,6 +1,5 @@
 #include "native.h"
 
-#include "kernel/kernel.h"
 #include "ledger/headroom.h"
 #include "ledger/protocol.h"
 
@@ -59,8 +58,7 @@ static bool add_constants(PyObject *module) {
     for (size_t i = 0; i < COUNT_OF(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
             return false;
-    return PyModule_AddStringConstant(module, "VERSION", instep_version()) == 0 &&
-           PyModule_AddStringConstant(module, "KERNELS", kernels()->name) == 0;
+    return PyModule_AddStringConstant(module, "VERSION", instep_version()) == 0;
 }
 
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
@@ -74,7 +72,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "instep._native",
                                      .m_size = -1};
     PyObject *module = PyModule_Create(&definition);
-    PyMethodDef *tables[] = {rank_functions, site_functions, call_functions};
+    PyMethodDef *tables[] = {rank_functions, site_functions, call_functions, train_functions};
     bool complete = module && add_constants(module) && add_type(module, &group_spec);
     call_type = complete ? add_type(module, &call_spec) : NULL;
     for (size_t i = 0; i < COUNT_OF(tables); i++)

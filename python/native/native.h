@@ -9,6 +9,7 @@
 #include "collective/waiting.h"
 #include "ledger/writer.h"
 
+#define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
 #define METHOD(name, function, kind)                                                               \
     { name, (PyCFunction)(void (*)(void))(function), kind, NULL }
 
@@ -30,6 +31,7 @@ typedef struct {
     int stream;
     group_object *group; /* NULL unless the call is served from shared memory */
     span *spans;
+    PyObject *owner; /* of their memory */
 } call_object;
 
 extern PyType_Spec group_spec, call_spec;

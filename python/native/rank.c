@@ -6,8 +6,6 @@
 #include "ledger/agent.h"
 #include "ledger/headroom.h"
 
-#define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
-
 static PyObject *request_handler;
 static _Atomic bool is_serving;
 

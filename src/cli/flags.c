@@ -198,7 +198,7 @@ const flag flags[] = {
     {"master-port", 0, "PORT", NULL, FOR_RUN, set_master_port,
      "the store's port (default: a free one, or 29500 with several hosts)"},
     {"link-port", 0, "PORT", "INSTEP_LINK_PORT", SUPERVISING, set_link_port,
-     "where supervisors meet (default: the master's port + 1)"},
+     "where supervisors meet (default: the master's port + 1009)"},
     {"log-dir", 0, "DIR", NULL, FOR_RUN, set_log_folder,
      "also write each rank's output to DIR/rank-N.log"},
     {"prefix-output", 0, NULL, NULL, FOR_RUN, set_prefix,

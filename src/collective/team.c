@@ -90,7 +90,7 @@ static int first_missing(const team *self, int from) {
  * one sees the other. Only a member that finds the round complete rings: the last one always does.
  */
 static void wake_sleepers_if_complete(const team *self) {
-#if defined(__SANITIZE_THREAD__)
+#if defined(INSTEP_THREAD_SANITIZER)
     uint32_t sleepers = atomic_fetch_add(&self->board->sleepers, 0); /* it has no fences */
 #else
     atomic_thread_fence(memory_order_seq_cst);

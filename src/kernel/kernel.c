@@ -47,10 +47,12 @@ static void set_float_mode(uint64_t mode) {
 
 #endif
 
-const kernel_set plain_kernels = {.name = "plain", .fold = plain_folds};
+const kernel_set plain_kernels = {"plain", plain_folds, plain_rescales, plain_norm_sums,
+                                  plain_norm_apply};
 
 const kernel_set *vector_kernels(void) {
-    static const kernel_set set = {.name = VECTOR_NAME, .fold = vector_folds};
+    static const kernel_set set = {VECTOR_NAME, vector_folds, vector_rescales, vector_norm_sums,
+                                   vector_norm_apply};
     return has_vectors() ? &set : NULL;
 }
 

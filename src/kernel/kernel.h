@@ -4,6 +4,8 @@
 
 #include "base/dtype.h"
 
+#include <instep/norm.h>
+
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -13,9 +15,32 @@
  */
 typedef void fold_kernel(void *out, const void *const *in, int inputs, size_t begin, size_t end);
 
+/* out[i] = in[i] * factor + addend[i], where `addend` may be NULL. Returns whether `in` is finite.
+ */
+typedef bool rescale_kernel(void *out, const void *in, const void *addend, float factor,
+                            size_t begin, size_t end);
+
+/*
+ * As instep_norm_sum and instep_norm_apply, except that the sums are added to, and that without
+ * `dy` they are of x - mean and its square. A twin starts at `first_channel`; others are given 0.
+ */
+typedef void norm_sums_kernel(instep_norm_shape shape, size_t first_channel, const void *x,
+                              const void *dy, const double *mean, double *sums);
+typedef void norm_apply_kernel(instep_norm_shape shape, size_t first_channel, const void *x,
+                               const void *dy, const double *terms, void *out);
+
+enum { FLOAT_TYPES = INSTEP_BFLOAT16 + 1 };
+
+static inline bool is_narrow_float(unsigned dtype) {
+    return dtype < FLOAT_TYPES && dtype != INSTEP_FLOAT64;
+}
+
 typedef struct {
     const char *name;
     fold_kernel *const (*fold)[REDUCE_COUNT]; /* by dtype; NULL where the pair has no meaning */
+    rescale_kernel *const (*rescale)[FLOAT_TYPES]; /* by input and output type; not for float64 */
+    norm_sums_kernel *const *norm_sums;            /* by dtype; float64 has only the twin */
+    norm_apply_kernel *const *norm_apply;
 } kernel_set;
 
 extern const kernel_set plain_kernels;

@@ -2,6 +2,8 @@
 #ifndef KERNEL_SCALAR_H
 #define KERNEL_SCALAR_H
 
+#include <instep/types.h>
+
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -83,6 +85,22 @@ static inline void store_f16(void *base, size_t i, float value) {
     else if (exponent >= 127 - 25)
         half = shift_to_even((size & 0x7fffffU) | 0x800000U, 126 - exponent);
     store_u16(base, i, (uint16_t)((bits >> 16 & 0x8000U) | half));
+}
+
+static inline double load_real(unsigned real, const void *base, size_t i) {
+    return real == INSTEP_FLOAT64   ? load_f64(base, i)
+           : real == INSTEP_FLOAT32 ? load_f32(base, i)
+           : real == INSTEP_FLOAT16 ? load_f16(base, i)
+                                    : load_bf16(base, i);
+}
+
+static inline void store_real(unsigned real, void *base, size_t i, double value) {
+    if (real == INSTEP_FLOAT64)
+        store_f64(base, i, value);
+    else
+        (real == INSTEP_FLOAT32   ? store_f32
+         : real == INSTEP_FLOAT16 ? store_f16
+                                  : store_bf16)(base, i, (float)value);
 }
 
 #endif

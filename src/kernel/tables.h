@@ -7,6 +7,21 @@
 extern fold_kernel *const plain_folds[DTYPE_COUNT][REDUCE_COUNT];
 extern fold_kernel *const vector_folds[DTYPE_COUNT][REDUCE_COUNT];
 
+extern rescale_kernel *const plain_rescales[FLOAT_TYPES][FLOAT_TYPES];
+extern rescale_kernel *const vector_rescales[FLOAT_TYPES][FLOAT_TYPES];
+extern norm_sums_kernel *const plain_norm_sums[FLOAT_TYPES], *const vector_norm_sums[FLOAT_TYPES];
+extern norm_apply_kernel *const plain_norm_apply[FLOAT_TYPES],
+    *const vector_norm_apply[FLOAT_TYPES];
+
+#define RESCALES_FROM(X, tag, dtype)                                                               \
+    X(tag, dtype, f32, INSTEP_FLOAT32)                                                             \
+    X(tag, dtype, f16, INSTEP_FLOAT16) X(tag, dtype, bf16, INSTEP_BFLOAT16)
+#define EACH_RESCALE(X)                                                                            \
+    RESCALES_FROM(X, f32, INSTEP_FLOAT32)                                                          \
+    RESCALES_FROM(X, f16, INSTEP_FLOAT16) RESCALES_FROM(X, bf16, INSTEP_BFLOAT16)
+#define RESCALE_TABLE_ENTRY(from, in_dtype, to, out_dtype)                                         \
+    [in_dtype][out_dtype] = rescale_##from##_##to,
+
 /* X(type tag, dtype, operator tag, reduce op) for every pair that has a vector form. */
 #define ORDERED_FOLDS(X, tag, dtype)                                                               \
     X(tag, dtype, sum, INSTEP_SUM)                                                                 \

@@ -78,14 +78,23 @@ static void dump_native_stack(int signal_number) {
     errno = saved;
 }
 
-static void catch_native_signal(void) {
+static void stop_again(int signal_number) {
+    (void)signal_number;
+    raise(SIGSTOP);
+}
+
+static void catch_if_unused(int signal_number, void (*handler)(int)) {
     struct sigaction action;
-    if (sigaction(SIGNAL_NATIVE_STACK, NULL, &action) < 0 || action.sa_handler != SIG_DFL)
-        return;
+    if (sigaction(signal_number, NULL, &action) == 0 && action.sa_handler == SIG_DFL)
+        sigaction(signal_number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART},
+                  NULL);
+}
+
+static void catch_signals(void) {
     void *first = NULL;
     backtrace(&first, 1); /* loads the unwinder, which a signal handler must not do */
-    action = (struct sigaction){.sa_handler = dump_native_stack, .sa_flags = SA_RESTART};
-    sigaction(SIGNAL_NATIVE_STACK, &action, NULL);
+    catch_if_unused(SIGNAL_NATIVE_STACK, dump_native_stack);
+    catch_if_unused(SIGNAL_STOP_AGAIN, stop_again);
 }
 
 static void *answer_requests(void *unused) {
@@ -106,7 +115,7 @@ static void *answer_requests(void *unused) {
 void agent_serve(agent_handler *handler) {
     pthread_mutex_lock(&agent_lock);
     if (connection >= 0)
-        catch_native_signal();
+        catch_signals();
     if (connection >= 0 && handler && !serving) {
         pthread_t thread;
         serving = handler;
@@ -120,14 +129,19 @@ int agent_dump_fd(void) {
     return dump_fd;
 }
 
+static bool meets_on_loopback(void) {
+    const char *address = env_string("MASTER_ADDR");
+    return !address || starts_with(address, "127.") || strcmp(address, "localhost") == 0;
+}
+
 static uint32_t launcher_flags(int world_size) {
     uint32_t flags = 0;
     if (env_number("GROUP_WORLD_SIZE", 1) > 1 || env_number("SLURM_STEP_NUM_NODES", 1) > 1 ||
         env_number("OMPI_COMM_WORLD_LOCAL_SIZE", 0) < env_number("OMPI_COMM_WORLD_SIZE", 0) ||
         env_number("MPI_LOCALNRANKS", INT32_MAX) < env_number("PMI_SIZE", 0) ||
         env_number("LOCAL_WORLD_SIZE", world_size) < env_number("WORLD_SIZE", 0) ||
-        (env_string("NODE_RANK") && !env_string("GROUP_WORLD_SIZE")))
-        flags |= RANK_OTHER_HOSTS;
+        (env_string("NODE_RANK") && !env_string("GROUP_WORLD_SIZE") && !meets_on_loopback()))
+        flags |= world_size > 1 ? RANK_OTHER_HOSTS : 0;
     if (env_string("TORCHELASTIC_RUN_ID"))
         flags |= RANK_ELASTIC;
     if (env_number("TORCHELASTIC_MAX_RESTARTS", 0) > 0)

@@ -34,6 +34,6 @@ void own_mark_failed(ledger *memory, uint64_t stream, int64_t time_ns);
 uint32_t own_intern(ledger *memory, const void *bytes, size_t size);
 /* Appends a call whose stream and position are set. */
 void own_append(ledger *memory, call *made);
-void own_forget_failure(void);
+void own_forget_failure(ledger *memory, uint64_t stream);
 
 #endif

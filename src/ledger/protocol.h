@@ -12,6 +12,9 @@
 #define SIGNAL_PYTHON_STACKS (SIGRTMIN + 17)
 #define SIGNAL_NATIVE_STACK (SIGRTMIN + 18)
 
+/* Stops the process again. Sent with one of those, it is lower and so its handler runs second. */
+#define SIGNAL_STOP_AGAIN (SIGRTMIN + 15)
+
 /* The first message on a connection. A rank sends its ledger and its dump file with it. */
 typedef struct {
     uint64_t magic;

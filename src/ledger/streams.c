@@ -23,7 +23,7 @@ static int find_open(ledger *memory, uint64_t id) {
 
 void own_mark_failed(ledger *memory, uint64_t stream, int64_t time_ns) {
     stream_slot *slot = slot_at(memory, find_open(memory, stream));
-    if (slot && !slot->failed_ns)
+    if (slot && !(slot->failed_ns && time_ns))
         slot->failed_ns = time_ns;
 }
 
@@ -100,6 +100,9 @@ int ledger_open_group(const group_description *group, call *creation) {
                        .peer = NO_PEER,
                        .device = CPU_DEVICE};
     ledger *memory = own_memory();
+    call numbered = *creation;
+    creation->stream = id;
+    creation->position = 1;
     if (!memory)
         return NO_SLOT;
     stream_record record = {.id = id,
@@ -113,13 +116,11 @@ int ledger_open_group(const group_description *group, call *creation) {
     pthread_mutex_lock(&own_lock);
     int index = find_open(memory, id);
     if (index == NO_SLOT) {
-        own_append(memory, creation);
+        own_append(memory, &numbered);
         record.members = group->is_member ? intern_members(memory, group->members, group->size) : 0;
         index = record.members ? open_stream(memory, &record) : NO_SLOT;
     }
     pthread_mutex_unlock(&own_lock);
-    creation->stream = id;
-    creation->position = 1;
     return index;
 }
 
@@ -221,7 +222,7 @@ void ledger_complete(int stream, uint64_t position) {
     if (!slot)
         return;
     atomic_store_explicit(&slot->completed, position, memory_order_relaxed);
-    own_forget_failure();
+    own_forget_failure(own_memory(), slot->record.id);
 }
 
 void ledger_probe(int stream, uint64_t unfinished) {

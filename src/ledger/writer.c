@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 _Atomic(ledger *) own_ledger;
 writer_state own;
@@ -136,10 +137,11 @@ void own_append(ledger *memory, call *made) {
     record_write(&slot->version, 2 * (index + 1), &slot->call, made, sizeof *made);
 }
 
-void own_forget_failure(void) {
+void own_forget_failure(ledger *memory, uint64_t stream) {
     if (!atomic_load_explicit(&failure_stands, memory_order_relaxed))
         return;
     ledger_status_begin()->failure = (wait_record){0};
+    own_mark_failed(memory, stream, 0); /* it works after all */
     failure_stands = false;
     ledger_status_end();
 }
@@ -202,11 +204,14 @@ void ledger_wait_end(int wait, const char *error) {
     wait_slot *slot = taken_wait(memory, wait);
     if (!slot)
         return;
-    if (error)
-        record_failure(memory, slot->record, error);
-    else
-        own_forget_failure();
-    atomic_store_explicit(&memory->released_ns, now_ns(), memory_order_relaxed);
+    /* A side thread that polls the store says nothing about whether the job gets on. */
+    if (slot->record.call.op != OP_STORE || slot->record.thread == getpid()) {
+        if (error)
+            record_failure(memory, slot->record, error);
+        else
+            own_forget_failure(memory, slot->record.call.stream);
+        atomic_store_explicit(&memory->released_ns, now_ns(), memory_order_relaxed);
+    }
     publish_wait(memory, slot, &(wait_record){0});
     atomic_store_explicit(&slot->taken, false, memory_order_release);
 }

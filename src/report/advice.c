@@ -154,8 +154,7 @@ static void on_gradients(text *out, const scene *at) {
 /* One side is still in its loop, and the other has left it. */
 static void on_loop_length(text *out, const scene *at) {
     bool odd_loops = is_routine(at, at->rank, &at->odd);
-    if (at->found->verdict == VERDICT_DEADLOCK ||
-        odd_loops == is_routine(at, at->other_rank, &at->other))
+    if (at->found->is_cycle || odd_loops == is_routine(at, at->other_rank, &at->other))
         return;
     const role *looping = odd_loops ? &at->odd : &at->other;
     source_line stop = source_in_loop(&at->story->sources, looping->stack, "break");
@@ -179,7 +178,7 @@ static void on_loop_length(text *out, const scene *at) {
 
 static void on_cycle(text *out, const scene *at) {
     const call *odd = at->odd.call, *other = at->other.call;
-    if (at->found->verdict != VERDICT_DEADLOCK || !odd)
+    if (!at->found->is_cycle || !odd)
         return;
     if (odd->op == OP_STORE || (other && other->op == OP_STORE))
         text_add(out, "No rank that could set the key is running. Check its spelling, and that it "
@@ -317,15 +316,16 @@ static void advise_on_divergence(json_t *sentences, const scene *at, rule *fallb
         apply(sentences, on_skipped_batch, at))
         return;
     bool is_hidden = apply(sentences, on_hidden_collective, at);
-    bool is_cycle = apply(sentences, on_cycle, at);
-    if (!apply(sentences, on_rank_guard, at) && !is_hidden && !is_cycle &&
-        !apply(sentences, on_gradients, at) && !apply(sentences, on_loop_length, at))
+    if (apply(sentences, on_cycle, at))
+        return;
+    if (!apply(sentences, on_rank_guard, at) && !is_hidden && !apply(sentences, on_gradients, at) &&
+        !apply(sentences, on_loop_length, at))
         apply(sentences, fallback, at);
 }
 
 void list_advice(json_t *sentences, story *self) {
     scene at = set_scene(self);
-    switch (self->found->verdict) {
+    switch (self->found->is_cycle ? VERDICT_DEADLOCK : self->found->verdict) {
     case VERDICT_EXITED:
         if (!apply(sentences, on_exit_cause, &at))
             advise_on_divergence(sentences, &at, on_early_leave);

@@ -115,7 +115,7 @@ void list_evidence(json_t *sentences, story *self) {
     end_sentence(sentences, &words);
     text_add(&words, doubt_of(found));
     end_sentence(sentences, &words);
-    bool is_symmetric = found->verdict == VERDICT_MISMATCH || found->verdict == VERDICT_DEADLOCK;
+    bool is_symmetric = found->verdict == VERDICT_MISMATCH || found->is_cycle;
     if (is_symmetric && !found->suspect_count)
         text_add(&words, "The evidence does not settle which rank is wrong.");
     end_sentence(sentences, &words);

@@ -97,8 +97,9 @@ static bool tests_the_rank(const char *line) {
     if (!begins_with_word(line, "if") && !begins_with_word(line, "elif"))
         return false;
     for (size_t i = 0; i < COUNT_OF(words); i++)
-        if (strcasestr(line, words[i]))
-            return true;
+        for (const char *at = line; (at = strcasestr(at, words[i])); at++)
+            if (!isalpha((unsigned char)at[strlen(words[i])])) /* not "ranks" or "ranking" */
+                return true;
     return false;
 }
 

@@ -5,7 +5,7 @@
 
 #include <unistd.h>
 
-enum { WIDTH = 100, MOST_PARTIES = 5, MOST_CALLERS = 2, COLUMNS = 2, COLUMN_WIDTH = 46 };
+enum { WIDTH = 100, MOST_PARTIES = 5, MOST_CALLERS = 2, COLUMNS = 2, COLUMN_WIDTH = 50 };
 
 #define BOLD "\033[1m"
 #define RED "\033[1;31m"
@@ -125,6 +125,14 @@ static void add_cell(const page *self, text *cell, bool is_last) {
     text_clear(cell);
 }
 
+/* "line 12" for a place in the file that the party is in. */
+static void add_short_place(text *cell, const char *place, const json_t *party) {
+    const char *file = base_name(get_string(user_frame(json_object_get(party, "stack")), "file"));
+    bool is_same_file = *file && starts_with(place, file) && place[strlen(file)] == ':';
+    text_add(cell, is_same_file ? ", line " : *place ? ", " : "");
+    text_add_printable(cell, is_same_file ? place + strlen(file) + 1 : place);
+}
+
 static void add_last_calls(const page *self, const json_t *parties) {
     const json_t *columns[COLUMNS];
     size_t count = 0, rows = 0;
@@ -150,8 +158,7 @@ static void add_last_calls(const page *self, const json_t *parties) {
             if (made) {
                 text_printf(&cell, "%lld ", get_number(made, "position"));
                 text_add_printable(&cell, get_string(made, "call"));
-                text_add(&cell, "  ");
-                text_add_printable(&cell, get_string(made, "place"));
+                add_short_place(&cell, get_string(made, "place"), columns[c]);
             }
             add_cell(self, &cell, c + 1 == count);
         }

@@ -54,6 +54,8 @@ void say_call(text *out, const ledger_view *view, const call *made) {
 static void say_end(text *out, const rank_state *rank) {
     if (rank->out_of_memory) {
         text_add(out, "was killed by the out-of-memory killer");
+    } else if (rank->signal == SIGTERM && rank->view->finishing_ns) {
+        text_add(out, "finished its script");
     } else if (rank->signal) {
         const char *name = signal_name(rank->signal);
         text_printf(out, "was killed by %s", name ? name : "a signal");
@@ -280,7 +282,7 @@ static void say_exited(text *out, const story *self) {
 }
 
 void say_summary(text *out, const story *self) {
-    switch (self->found->verdict) {
+    switch (self->found->is_cycle ? VERDICT_DEADLOCK : self->found->verdict) {
     case VERDICT_MISMATCH: say_mismatch(out, self); break;
     case VERDICT_DEADLOCK: say_deadlock(out, self); break;
     case VERDICT_EXITED: say_exited(out, self); break;

@@ -69,6 +69,9 @@ void roster_seat(roster *self, member *newcomer) {
     if (!is_joining(newcomer) ||
         (newcomer->benched_ns && !has_joined_since(view, newcomer->benched_ns)))
         return;
+    /* A helper with a world of its own cannot hang on anyone, and must not displace the job. */
+    if (!of && view->world_size == 1 && self->casts && cast_has_life(self, self->casts))
+        return;
     for (cast *other = self->casts; other && !of; other = other->next)
         of = has_room_for(self, other, newcomer) ? other : NULL;
     of = of ? of : roster_add_cast(self, MAX(view->world_size, view->rank + 1));

@@ -17,7 +17,7 @@ typedef struct cast {
     int64_t began_ns, judged_ns;
     bool is_closed;   /* it has had its verdict, or has ended */
     bool has_changed; /* since it was last judged */
-    bool is_troubled, has_deserter, link_tried;
+    bool is_troubled, has_deserter;
 } cast;
 
 typedef struct {

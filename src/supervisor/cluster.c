@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define LINK_OFFSET 1009 /* jobs and their neighbours often use the ports next to the master's */
 #define COMPLAINT_NS (3 * NS_PER_S)
 #define RESTART_PATIENCE_NS (120 * NS_PER_S)
 
@@ -45,9 +46,9 @@ cluster *cluster_open(const options *settings, const roster *all, const cast *of
     *self =
         (cluster){.settings = settings,
                   .host = host,
-                  .port = settings->link_port ? settings->link_port
-                          : port < 65535      ? port + 1
-                                              : port - 1,
+                  .port = settings->link_port           ? settings->link_port
+                          : port + LINK_OFFSET <= 65535 ? port + LINK_OFFSET
+                                                        : port - LINK_OFFSET,
                   .only_loopback = starts_with(master, "127.") || strcmp(master, "localhost") == 0,
                   .opened_ns = now_ns()};
     snprintf(self->first_endpoint, sizeof self->first_endpoint, "tcp://%s%.255s%s:%ld",
@@ -119,7 +120,7 @@ static void check_link(cluster *self, const snapshot *job) {
         complain(self, self->seniors->end.was_reached
                            ? "the leading host does not accept this one's secret; set the same "
                              "INSTEP_SECRET on every host"
-                           : "nothing answers on the link's port (the master's port + 1, or "
+                           : "nothing answers on the link's port (the master's port + 1009, or "
                              "--link-port); check the firewall, and that every host runs instep");
     }
 }

@@ -178,6 +178,7 @@ void pass_on_signal(supervisor *self, int signal_number, bool from_terminal) {
         give_last_words(self);
         self->interrupt = signal_number;
         self->will_restart = false;
+        self->stopper.is_after_fault = self->fault_code != NO_CODE;
         for (cast *of = self->roster.casts; of; of = of->next)
             of->is_closed = true;
     }

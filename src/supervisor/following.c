@@ -145,7 +145,7 @@ static void answer(turn *at, senior *leader, const question *asked) {
         states[i] = job.ranks[ranks[i]];
     send_to(at->self, leader,
             &(message){.kind = WIRE_STATE,
-                       .state = {asked->round, ranks, states, count},
+                       .state = {asked->round, ranks, states, count, at->self->flags},
                        .asked = *asked});
     leader->answered_round = asked->round;
 }

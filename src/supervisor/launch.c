@@ -107,7 +107,8 @@ void launch_store(launch *self, const options *settings) {
     add(&arguments, "%s",
         starts_with(settings->master_address, "127.") ? settings->master_address : "127.0.0.1");
     add(&arguments, "%ld", self->store_port);
-    add(&arguments, "%d", getpid());
+    if (settings->host_count == 1)
+        add(&arguments, "%d", getpid());
     for (size_t i = 0; i < self->count; i++)
         add(&arguments, "%d", self->children[i].who.id);
     int silence = open("/dev/null", O_RDWR | O_CLOEXEC);
@@ -249,6 +250,11 @@ int launch_exit_code(const launch *self) {
             first = state;
     }
     return first ? first->exit_code : 0;
+}
+
+void launch_await_store(const launch *self) {
+    for (int64_t start = now_ns(); proc_is_alive(self->store) && now_ns() - start < 300 * NS_PER_S;)
+        sleep_ms(20);
 }
 
 void launch_finish(launch *self) {

@@ -30,6 +30,8 @@ bool launch_reaped(launch *self, pid_t id, int wait_status, int64_t now);
 bool launch_is_running(const launch *self);
 /* The exit code of the child that failed first, or 0. */
 int launch_exit_code(const launch *self);
+/* Without a link, only the store knows whether ranks on other hosts still need it. */
+void launch_await_store(const launch *self);
 /* Ends the store, and lets the relay finish. */
 void launch_finish(launch *self);
 void launch_free(launch *self);

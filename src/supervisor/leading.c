@@ -218,8 +218,9 @@ static snapshot assemble(const turn *at) {
                 of->ranks[r].presence = is_present(host, at->now) ? RANK_UNKNOWN : RANK_CUT_OFF;
             of->ranks[r].host = host->name;
         }
-        job.is_over &= !is_present(host, at->now) || (host->flags & HOST_HAS_ENDED);
-        job.failure_ends_job |= has_answered && (host->flags & HOST_HAS_FAILED);
+        job.is_over &=
+            !is_present(host, at->now) || (has_answered && (host->state.flags & HOST_HAS_ENDED));
+        job.failure_ends_job |= has_answered && (host->state.flags & HOST_HAS_FAILED);
     }
     explain_gaps(self, of, &job);
     return job;

@@ -23,7 +23,7 @@ typedef struct {
     double grace_s;        /* negative: the defaults */
     double notice_after_s; /* 0: the defaults */
     fault_action on_fault[VERDICT_COUNT];
-    long link_port; /* 0: the master's port + 1 */
+    long link_port; /* 0: the master's port + 1009 */
     int listener;   /* of MODE_ATTEND */
 
     /* Of MODE_RUN. */

@@ -126,8 +126,8 @@ static void weigh_wait(policy *self, const options *settings, const snapshot *jo
     bool verdict_due = is_verdict_due(found, settings) && !(self->excused >> found->verdict & 1);
     bool notice_due = is_notice_due(self, found, settings),
          foresight_due = is_foresight_due(self, found, job->now_ns);
-    bool proof_wanted = found->verdict == VERDICT_DEADLOCK && found->wants_census &&
-                        job->now_ns - self->census_ns > RECOUNT_NS;
+    bool proof_wanted =
+        found->is_cycle && found->wants_census && job->now_ns - self->census_ns > RECOUNT_NS;
     if (!taken) { /* also so that no timer runs out on a rank that sits at a debugger's prompt */
         out->census =
             verdict_due || notice_due || foresight_due || proof_wanted ? CENSUS_QUIET : out->census;

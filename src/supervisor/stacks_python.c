@@ -37,7 +37,9 @@ void subject_dump(const subject *of, int signal_number, size_t threads, size_t b
         if (!starts_with(of->threads[i].name, "instep-") &&
             syscall(SYS_tgkill, of->who.id, of->threads[i].thread, signal_number) == 0)
             expected += bytes_each;
-    if (of->is_stopped) /* the handler runs before anything else does */
+    if (of->is_stopped && proc_catches(of->who.id, SIGNAL_STOP_AGAIN))
+        syscall(SYS_tgkill, of->who.id, of->threads->thread, SIGNAL_STOP_AGAIN);
+    if (of->is_stopped) /* the handlers run before anything else does */
         proc_signal(of->who, SIGCONT);
     for (int64_t start = now_ns(); now_ns() - start < DUMP_NS; before = size) {
         sleep_ms(2);

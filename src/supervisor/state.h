@@ -18,12 +18,14 @@ typedef struct {
     const options *settings;
     char host[256];
     int listener, signals;
+    sigset_t caught;
     caller callers[MOST_CALLERS];
     size_t caller_count;
 
     launch launched;
     roster roster;
     cluster *cluster; /* NULL on one host */
+    cast *linked;     /* the cast that it is about */
     stopper stopper;
     process_list hooks;
     map remarks; /* those that were passed on */

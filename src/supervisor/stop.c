@@ -55,15 +55,12 @@ static bool is_stuck(const stopper *self, const member *rank) {
  */
 static void release_stuck_ranks(stopper *self, const member *members, int64_t now) {
     const member *highest = NULL;
-    size_t stuck = 0;
     for (const member *rank = members; rank; rank = rank->next) {
         if (!process_list_has(&self->ranks, rank->who.id) || !is_stuck(self, rank))
             continue;
-        stuck++;
         highest = !highest || rank->seat > highest->seat ? rank : highest;
     }
-    if (highest && (self->is_after_fault || stuck == self->ranks.count) &&
-        now - self->released_ns > NEXT_RELEASE_NS) {
+    if (highest && self->is_after_fault && now - self->released_ns > NEXT_RELEASE_NS) {
         proc_signal(highest->who, SIGKILL);
         self->released_ns = now;
     }

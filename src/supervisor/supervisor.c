@@ -24,21 +24,20 @@ enum {
 #define SUSPENSION_NS (1500 * NS_PER_MS)
 #define HOOK_NS (30 * NS_PER_S)
 
-static int catch_signals(const options *settings) {
+static int catch_signals(const options *settings, sigset_t *caught) {
     static const int passed_on[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP};
-    sigset_t caught;
-    sigemptyset(&caught);
-    sigaddset(&caught, SIGCHLD);
-    sigaddset(&caught, SIGCONT);
+    sigemptyset(caught);
+    sigaddset(caught, SIGCHLD);
+    sigaddset(caught, SIGCONT);
     for (size_t i = 0; i < COUNT_OF(passed_on); i++) {
         struct sigaction now;
         sigaction(passed_on[i], NULL, &now);
         bool stays_ignored = passed_on[i] == SIGHUP && now.sa_handler == SIG_IGN; /* nohup */
         if (!stays_ignored && (passed_on[i] != SIGTSTP || settings->mode == MODE_RUN))
-            sigaddset(&caught, passed_on[i]);
+            sigaddset(caught, passed_on[i]);
     }
-    sigprocmask(SIG_BLOCK, &caught, NULL);
-    return signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK);
+    sigprocmask(SIG_BLOCK, caught, NULL);
+    return signalfd(-1, caught, SFD_CLOEXEC | SFD_NONBLOCK);
 }
 
 static void restart_clocks(supervisor *self) {
@@ -125,7 +124,8 @@ int begin_attempt(supervisor *self) {
         return status == INSTEP_INVALID ? EXIT_USAGE : EXIT_RETRY;
     }
     if (settings->mode == MODE_RUN)
-        roster_add_cast(&self->roster, (int)(settings->host_count * settings->local_size));
+        self->linked =
+            roster_add_cast(&self->roster, (int)(settings->host_count * settings->local_size));
     log_event("start", json_pack("{sIsi}", "attempt", (json_int_t)self->attempt, "job", getpid()));
     return NO_CODE;
 }
@@ -135,7 +135,7 @@ static int open_for_business(supervisor *self) {
     char name[SHARE_NAME_CAPACITY];
     snprintf(name, sizeof name, "job/%d-%llx", getpid(),
              (unsigned long long)hash_string((uint64_t)now_ns(), self->host));
-    self->signals = catch_signals(settings);
+    self->signals = catch_signals(settings, &self->caught);
     self->listener = settings->mode == MODE_ATTEND ? settings->listener : share_listen(name);
     if (self->signals < 0 || self->listener < 0) {
         say("cannot set up the supervisor: %s", strerror(errno));
@@ -186,6 +186,10 @@ int supervise(const options *settings) {
     }
     share_close(&self.listener);
     cluster_close(self.cluster);
+    if (code == 0 && settings->host_count > 1) {
+        sigprocmask(SIG_UNBLOCK, &self.caught, NULL);
+        launch_await_store(&self.launched);
+    }
     launch_finish(&self.launched);
     await_hooks(&self);
     log_event("end", json_pack("{si}", "exit_code", code));

@@ -108,11 +108,17 @@ static void judge_with_cluster(supervisor *self, cast *of) {
 /* Under a launcher, the ranks' settings say whether there are other hosts and where they meet. */
 static void link_if_spread(supervisor *self) {
     cast *newest = self->roster.casts;
-    if (self->settings->mode == MODE_RUN || !newest || newest->link_tried ||
+    if (self->linked && self->linked != newest && !cast_has_life(&self->roster, self->linked)) {
+        self->linked = self->settings->mode == MODE_RUN ? newest : NULL;
+        if (!self->linked) {
+            cluster_close(self->cluster);
+            self->cluster = NULL;
+        }
+    }
+    if (self->settings->mode == MODE_RUN || self->linked || !newest ||
         !(cast_flags(&self->roster, newest) & RANK_OTHER_HOSTS))
         return;
-    newest->link_tried = true;
-    cluster_close(self->cluster);
+    self->linked = newest;
     self->cluster = cluster_open(self->settings, &self->roster, newest, self->host);
 }
 
@@ -126,15 +132,15 @@ void watch_job(supervisor *self, int64_t now) {
         status_sample(&self->roster, of, &job);
         bool is_due = of->has_changed || of->is_troubled || job.failure_ends_job ||
                       job_has_ended_here(self) || now - of->judged_ns >= QUIET_JUDGING_NS;
-        if (self->cluster && of == self->roster.casts &&
-            (of->link_tried || self->settings->mode == MODE_RUN)) {
+        if (self->cluster && of == self->linked) {
             judge_with_cluster(self, of);
         } else if (!of->is_closed && is_due) {
             of->has_changed = false;
             of->judged_ns = now;
             judge_here(self, of);
         }
-        if (of != self->roster.casts && of->is_closed && !cast_has_life(&self->roster, of))
+        if (of != self->roster.casts && of != self->linked && of->is_closed &&
+            !cast_has_life(&self->roster, of))
             roster_drop_cast(&self->roster, of);
     }
 }

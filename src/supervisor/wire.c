@@ -327,6 +327,7 @@ static void pass_orders(codec *io, orders *sent) {
 static void pass_state(codec *io, host_state *sent) {
     size_t count = sent->count;
     FIELD(io, sent->round);
+    FIELD(io, sent->flags);
     RECORDS(io, int32_t, sent->ranks, count, MOST_LOCAL_RANKS, one_number);
     RECORDS(io, rank_state, sent->states, sent->count, MOST_LOCAL_RANKS, one_rank);
     require(io, count == sent->count);

@@ -57,6 +57,7 @@ typedef struct {
     const int32_t *ranks;
     const rank_state *states;
     size_t count;
+    uint32_t flags; /* as in a beat, but of the same moment as the states */
 } host_state;
 
 typedef struct {

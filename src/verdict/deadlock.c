@@ -225,6 +225,10 @@ static bool report_cycle(search *self) {
     /* Calls queued in opposite orders often do complete, so that alone is not worth a notice. */
     if (found->nuance == NUANCE_QUEUED)
         found->basis = BASIS_TIMED;
+    else if (!self->for_proof)
+        found->verdict = VERDICT_STALL;
+    found->exit_code = found->verdict == VERDICT_STALL ? EXIT_RETRY : EXIT_JOB_BUG;
+    found->is_cycle = true;
     blame_minority(judge, classes);
     give_waiting_roles(judge);
     return true;

@@ -9,14 +9,16 @@
 #define AFTERMATH_NS (30 * NS_PER_S)
 /* A death is seen a little after the errors that it sets off. */
 #define SIGHTING_NS (1000 * NS_PER_MS)
-#define FAREWELL_NS (700 * NS_PER_MS)
+/* An interpreter that is shutting down gets this long to show its exit code. */
+#define FAREWELL_NS (5 * NS_PER_S)
 
 enum { MOST_HOPS = 16 };
 
 bool rank_has_failed(const rank_state *rank) {
     if (rank->presence != RANK_ENDED)
         return rank->presence == RANK_ALIVE && rank->view->raised_ns;
-    if (rank->exit_code == EXIT_UNKNOWN)
+    /* A launcher may have cut the exit short, after it saw the others fail. */
+    if (rank->exit_code == EXIT_UNKNOWN || rank->signal == SIGTERM)
         return rank->view->raised_ns || !rank->view->finishing_ns;
     return rank->exit_code != 0;
 }
@@ -125,12 +127,15 @@ static bool blame_exit(judging *self, int cause, int64_t since_ns) {
     give_victim_roles(self, cause);
     bool ended = rank->presence == RANK_ENDED, failed = rank_has_failed(rank);
     if (failed)
-        found->exit_code = ended && rank->exit_code > 0 ? rank->exit_code : 1;
+        found->exit_code =
+            ended && rank->exit_code > 0 && !(rank->view->raised_ns && rank->signal == SIGTERM)
+                ? rank->exit_code
+                : 1;
     if (!ended && gone_time(rank) == NEVER)
         found->nuance = NUANCE_LEFT_GROUP;
-    int64_t patience_ns = !ended && !failed            ? FAREWELL_NS
-                          : everyone_has_arrived(self) ? 0
-                                                       : ARRIVAL_NS;
+    int64_t patience_ns = !ended && !failed && rank->view->finishing_ns     ? FAREWELL_NS
+                          : (ended || failed) && everyone_has_arrived(self) ? 0
+                                                                            : ARRIVAL_NS;
     if (!job->is_over && job->now_ns - since_ns < patience_ns)
         found->basis = BASIS_SETTLING;
     found->place = rank->view->raised_stack->place;

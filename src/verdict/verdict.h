@@ -67,6 +67,7 @@ typedef struct {
     basis basis;
     nuance nuance;
     difference difference;
+    bool is_cycle; /* a deadlock, or a stall that is a cycle which could not be proved */
     int *suspects; /* ascending */
     size_t suspect_count;
     role *roles; /* by rank */

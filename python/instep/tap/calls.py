@@ -97,7 +97,7 @@ def _serve(
     assert shape.lay_out
     staging = Staging()
     inputs, outputs = shape.lay_out(staging, Place(group.size, facts[7] == group.index), *args)
-    call = group.native.serve(facts, inputs, outputs, timeout_s, is_async)
+    call = group.native.serve(facts, inputs, outputs, staging, timeout_s, is_async)
     if is_async:
         return Pending(group, call, staging)
     try:
@@ -140,11 +140,12 @@ _DECLINED = object()
 
 def _shortcut(group: Group, shape: Shape, args: tuple[Any, ...], options: Any) -> Any:
     """Serves a call from Python directly, unless something needs to see it in the dispatcher."""
-    if (
+    is_observed = (
         _C._len_torch_dispatch_stack()
         or _C._autograd._profiler_enabled()
-        or not _plain_tensors(args)
-    ):
+        or _C._are_functorch_transforms_active()
+    )
+    if is_observed or not _plain_tensors(args):
         return _DECLINED
     try:
         if shape.op == _native.OP_BARRIER and (
@@ -348,6 +349,8 @@ class Operator:
         is_paired, tag = op in _PAIRED, args[self.tag_at] if self.tag_at < len(args) else 0
         stream = group.channel(lane, op, facts[7], tag) if is_paired else lane.stream
         call = group.native.record(stream, facts)
+        if op == _native.OP_MONITORED_BARRIER and group.index != 0:
+            timeout_s = lane.timeout_s  # Gloo applies the barrier's own timeout on rank 0 alone
         if (
             op == _native.OP_MONITORED_BARRIER
             or not lane.is_warm
@@ -369,7 +372,7 @@ class Operator:
         if slot >= 0:
             _native.end_wait(slot)
         if lane.is_shared and not is_paired:
-            group.native.skip(1)
+            group.native.skip()
             group.engine_has_calls = True
         issued = OnEngine(call, lane, timeout_s)
         if op == _native.OP_RECV_ANY:
@@ -441,7 +444,7 @@ def _self_test() -> None:
             revealed = args[operator.reduce_at].op()
         except (AttributeError, RuntimeError):
             revealed = None
-        Abilities.reveals_reduce_op = revealed == int(dist.ReduceOp.MAX)
+        Abilities.reveals_reduce_op = revealed == dist.ReduceOp.MAX.value
         Abilities.tells_async = operator.async_at < sys.maxsize
         seen.append(process_group is test_group and operator.shape.measure(args[0])[1] == 3)
         future: torch.futures.Future[Any] = torch.futures.Future()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import os
 from typing import TYPE_CHECKING, Any
@@ -42,8 +43,8 @@ class Lane:
         self.read_timeout(group)
 
     def read_timeout(self, group: Group) -> None:
-        timeout = getattr(getattr(self.backend, "options", None), "_timeout", None)
-        self.timeout_s = timeout.total_seconds() if timeout else self.timeout_s
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has options
+            self.timeout_s = self.backend.options._timeout.total_seconds()
         if self.is_queued and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("0", "2"):
             self.timeout_s = 0.0  # the job has told the watchdog not to end it
         group.native.set_timeout(self.timeout_s, self.stream)
@@ -71,7 +72,6 @@ class Group:
         self.process_group: Any = None
         self.lanes: dict[str, Lane] = {}
         self.has_team = False
-        self.hierarchy: Any = None  # of a group that spans hosts
         self.channels: dict[tuple[int, int, int], int] = {}
         self.unfinished: dict[Pending, None] = {}  # in the order of issue
         self.engine_has_calls = False  # since the last barrier
@@ -121,13 +121,13 @@ class Group:
         live.pop(id(self.process_group), None)
         for call in list(self.unfinished):
             call.drain()
-        if self.hierarchy:
-            self.hierarchy.close()
         self.native.close()
         if self.brood:
             world.broods[self.brood] -= 1
         if not self.name.isdigit():  # a hashed name can come again
             world.reuses[self.name] += 1
+        for lane in self.lanes.values():
+            lane.backend = None  # records of old calls must not keep its sockets open
         self.lanes.clear()
         self.process_group = None
 
@@ -142,6 +142,11 @@ class World:
         self.broods: collections.Counter[tuple[int, int]] = collections.Counter()
         self.ended: collections.Counter[int] = collections.Counter()  # default groups, by size
         self.joining: Group | None = None
+
+    def begin(self, number: int, size: int) -> None:
+        # By size, since a rank may have had a private world of its own in between.
+        self.rank, self.size, self.generation = number, size, self.ended[size] << 21 | size
+        self.job_id = None
 
 
 world = World()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import os
 import secrets
@@ -44,6 +45,8 @@ def _tap() -> bool:
             patching.hide_from_dynamo(
                 calls, groups, pending, shapes, waits, rank, sys.modules[__name__]
             )
+            if _native.is_set("INSTEP_CHECK_REPLICAS"):
+                importlib.import_module("instep.parallel.replicas").audit_stock_wrappers()
             rank.progress_probe = groups.probe_queues
             _is_tapped = True
         except Exception as error:
@@ -64,15 +67,29 @@ def _begin_world(number: int, size: int, job_key: str, timeout_s: float) -> Any:
     if world.joining and (world.rank, world.size) == (number, size):
         return world.joining
     rank.join(number, size, job_key)
-    world.rank, world.size, world.generation, world.job_id = number, size, world.ended[size], None
+    world.begin(number, size)
     world.joining = Group("0", _DEFAULT, list(range(size)), timeout_s, is_default=True)
     return world.joining
 
 
+@contextlib.contextmanager
+def _own_store_unless_at(port: str) -> Iterator[None]:
+    """A script may choose a port of its own, where no store of instep's listens."""
+    name = "TORCHELASTIC_USE_AGENT_STORE"
+    is_elsewhere = (
+        os.environ.get("INSTEP_STORE_PORT", port) != port and os.environ.get(name) == "True"
+    )
+    if is_elsewhere:
+        os.environ[name] = "False"
+    try:
+        yield
+    finally:
+        if is_elsewhere:
+            os.environ[name] = "True"
+
+
 def _rendezvous(original: Function) -> Function:
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
-        from instep.tap.waits import while_waiting
-
         try:
             parts = urlparse(url)
             query = dict(pair.partition("=")[::2] for pair in parts.query.split("&"))
@@ -89,14 +106,19 @@ def _rendezvous(original: Function) -> Function:
             )
         except (KeyError, ValueError):  # torch will say what is missing
             number, size, meeting = -1, 0, ""
-        if os.environ.get("INSTEP_STORE_PORT", meeting) != meeting:
-            # The script chose a port of its own, where no store of instep's listens.
-            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
         steps = original(url, rank, world_size, **options)
-        if 0 <= number < size and _tap():
-            timeout_s = _seconds(options.get("timeout"))
-            group = _begin_world(number, size, meeting, timeout_s)
-            yield while_waiting(group.native.creation().begin_wait(timeout_s, True), next, steps)
+        with _own_store_unless_at(meeting):
+            if 0 <= number < size and _tap():
+                from instep.tap.waits import while_waiting
+
+                timeout_s = _seconds(options.get("timeout"))
+                group = _begin_world(number, size, meeting, timeout_s)
+                first = while_waiting(
+                    group.native.creation().begin_wait(timeout_s, True), next, steps
+                )
+            else:
+                first = next(steps)
+        yield first
         yield from steps
 
     return rendezvous
@@ -215,7 +237,7 @@ def _adopt_world(number: int, size: int) -> None:
     from instep.tap.groups import world
 
     rank.join(number, size, os.environ.get("MASTER_PORT", ""))
-    world.rank, world.size, world.generation = number, size, world.ended[size]
+    world.begin(number, size)
 
 
 def _unregister(original: Function) -> Function:

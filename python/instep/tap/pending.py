@@ -71,15 +71,20 @@ class Pending:
             self.future.set_result(self.staging.result)
         return True
 
+    def ensure_settled(self) -> None:
+        if not self.settle() and not self.future.done():
+            with contextlib.suppress(Exception):
+                plain_future_wait(self.future)
+
     def wait(self, limit_s: float = 0.0, is_elsewhere: bool = True) -> None:
         with contextlib.suppress(ConnectionError):  # settle() reads it from the call
             if not self.call.wait(limit_s, is_elsewhere):
                 raise engine_error("Operation timed out!")
         if not self.staging.result:  # a barrier: what came before it must be in place too
-            settle_finished()
-        if not self.settle() and not self.future.done():
-            with contextlib.suppress(Exception):
-                plain_future_wait(self.future)
+            for earlier in list(self.group.unfinished):
+                if earlier.call.is_done():
+                    earlier.ensure_settled()
+        self.ensure_settled()
         if self.error:
             rank.raise_known_fault()
             raise self.error
@@ -93,13 +98,15 @@ class Pending:
     def follow(self, engine_work: Any) -> None:
         """Makes a barrier's future wait also for the engine's barrier, which drains that route."""
         both = torch.futures.collect_all([self.future, engine_work.get_future()])
-        self.outcome = both.then(lambda done: [future.value() for future in done.value()][0])
+        self.outcome = both.then(
+            lambda done: [item for future in done.value() for item in future.value()]
+        )
 
     def drain(self) -> None:
         """Waits although the program did not ask to, so a failure is not the program's concern."""
         with contextlib.suppress(ConnectionError):
             self.call.wait(0.0, False, True)
-        self.settle()
+        self.ensure_settled()
 
 
 def settle_finished() -> None:

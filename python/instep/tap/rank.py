@@ -39,7 +39,8 @@ def tell(message: str) -> None:
     if message in _told:
         return
     _told.add(message)
-    if not _native.remark(message) and os.environ.get("LOCAL_RANK", "0") == "0":
+    is_first = os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0"
+    if not _native.remark(message) and is_first:
         with contextlib.suppress(OSError, ValueError):
             print(f"instep: {message}", file=sys.stderr)
 
@@ -123,6 +124,8 @@ def _list_threads() -> None:
         if ident != threading.get_ident():
             thread = threads.get(ident)
             native_id, name = (thread.native_id or 0, thread.name) if thread else (0, "")
+            if thread is threading.main_thread():
+                native_id = os.getpid()  # after a fork, older Pythons keep the parent's
             listed.append((native_id, name, _native.site_of_frame(frame)))
     _native.note_threads(listed)
 

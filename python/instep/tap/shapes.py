@@ -73,7 +73,7 @@ def _cut(span: Spans, weights: Sequence[int]) -> Spans:
     total = sum(weights)
     if min(weights) < 0 or (size % total if total else size):
         raise ValueError("the tensor cannot be split among the ranks")
-    parts = []
+    parts: Spans = []
     for weight in weights:
         part = size // total * weight if total else 0
         parts += (address, part)

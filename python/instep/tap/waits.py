@@ -143,7 +143,8 @@ def _answered_by_pending(answer: Function) -> Function:
 def _result(issued: Pending) -> list[torch.Tensor]:
     if not issued.future.done():
         raise RuntimeError(
-            "Work needs to be completed before calling result(). Should call wait() before result()."
+            "Work needs to be completed before calling result(). Should call wait() before "
+            "result()."
         )
     return issued.staging.result
 
@@ -204,7 +205,8 @@ def await_tensors(tensors: list[torch.Tensor]) -> list[int]:
 
 def _blocking(original: Function) -> Function:
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        outer, slots = thread.blocking, []
+        outer = thread.blocking
+        slots: list[int] = []
         thread.blocking = slots
         try:
             result = original(*args, **kwargs)

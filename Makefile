@@ -1,0 +1,93 @@
+# Each target does its own set-up: system packages, a virtual environment and PyTorch.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.16.0
+FUZZ_SECONDS ?= 600
+PYTEST_FLAGS ?= -n 2
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+# Without cached bytecode, every rank of every test would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+INSTALL := uv pip install --quiet --python $(BIN)/python
+SOURCES := $(shell find CMakeLists.txt pyproject.toml cmake include src python -type f -not -name '*.pyc')
+C_FILES := $(shell find include src python tests bench examples -name '*.[ch]')
+# $(call build,FOLDER,CMAKE OPTIONS)
+build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DINSTEP_WERROR=ON $(2) >/dev/null && cmake --build build/$(1) -- --quiet
+check = $(call build,$(1),-DINSTEP_TESTS=ON $(2)) && ctest --test-dir build/$(1) -j 2 --output-on-failure
+FUZZ_BUILD = $(call build,fuzz,-DINSTEP_FUZZ=ON -DCMAKE_C_COMPILER=clang -DINSTEP_SANITIZE=address$(COMMA)undefined -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+COMMA := ,
+
+.PHONY: install demo test test-c test-python test-versions lint format fuzz bench soak dist clean test-tools
+
+install: $(VENV)/.installed
+
+$(VENV)/.ready: requirements-dev.txt
+	scripts/system-packages.sh build
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) '$(TORCH)' -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.ready $(SOURCES)
+	$(INSTALL) --no-build-isolation --reinstall-package instep -C build-dir=build/wheel-$(notdir $(VENV)) -C cmake.define.INSTEP_WERROR=ON .
+	touch $@
+
+test-tools: $(VENV)/.ready
+	scripts/system-packages.sh test
+
+demo: install
+	instep run -n 2 examples/digits.py
+	@printf '\nNow the same job with a typical bug: a collective that only rank 0 calls.\n\n'
+	instep run -n 2 --report build/demo-report examples/digits.py --bug; test $$? = 70
+
+test: test-c test-python
+
+test-c: test-tools
+	$(call check,address,-DINSTEP_SANITIZE=address$(COMMA)undefined -DCMAKE_C_FLAGS_RELEASE=-O1)
+	$(call check,thread,-DINSTEP_SANITIZE=thread -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS_RELEASE=-O1)
+ifneq ($(shell uname -m),aarch64)
+	$(call check,neon,-DINSTEP_COMMAND=OFF --toolchain cmake/aarch64.cmake)
+endif
+	$(FUZZ_BUILD)
+	scripts/fuzz.sh -seed=1 -runs=5000
+
+test-python: install test-tools
+	pytest $(PYTEST_FLAGS)
+
+# The oldest torch on the oldest Python, and the newest of each, against one wheel.
+test-versions: dist
+	scripts/test-versions.sh
+
+lint: install test-tools
+	clang-format --dry-run --Werror $(C_FILES)
+	ruff format --check --quiet .
+	ruff check --quiet .
+	mypy
+	scripts/clang-tidy.sh
+
+format: $(VENV)/.ready
+	clang-format -i $(C_FILES)
+	ruff format --quiet .
+
+fuzz: test-tools
+	$(FUZZ_BUILD)
+	scripts/fuzz.sh -max_total_time=$(FUZZ_SECONDS)
+
+bench: install
+	scripts/system-packages.sh bench
+	$(call build,bench,-DINSTEP_BENCH=ON)
+	python bench/run.py $(BENCH)
+
+soak: install
+	instep run -n 2 bench/soak.py
+
+dist: test-tools
+	rm -rf dist build/dist
+	python -m build --no-isolation --outdir build/dist
+	auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+clean:
+	rm -rf build dist

@@ -1,0 +1,163 @@
+/*
+ * Times each collective from 4 B to 128 MiB, on instep or (WITH_MPI) on MPI. Prints lines of
+ * "name bytes microseconds": the median of several batches of back-to-back calls, on the slowest
+ * rank. The root rotates, so that a root cannot run ahead of calls that have not arrived.
+ */
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { MOST_BYTES = 128 << 20, BATCHES = 7 };
+typedef enum {
+    ALL_REDUCE,
+    REDUCE,
+    BROADCAST,
+    ALL_GATHER,
+    GATHER,
+    SCATTER,
+    REDUCE_SCATTER,
+    ALL_TO_ALL,
+    BARRIER,
+    LOCAL_ADD,
+    KINDS
+} kind;
+static const char *const names[] = {"all_reduce", "reduce",   "broadcast",      "all_gather",
+                                    "gather",     "scatter",  "reduce_scatter", "all_to_all",
+                                    "barrier",    "local_add"};
+
+static int rank, size;
+static float *in, *out;
+
+#ifdef WITH_MPI
+#include <mpi.h>
+
+static bool start(void) {
+    MPI_Init(NULL, NULL);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    return MPI_Comm_size(MPI_COMM_WORLD, &size) == MPI_SUCCESS;
+}
+
+static int collective(kind what, int count, int root) {
+    MPI_Comm world = MPI_COMM_WORLD;
+    switch (what) {
+    case ALL_REDUCE: return MPI_Allreduce(MPI_IN_PLACE, out, count, MPI_FLOAT, MPI_SUM, world);
+    case REDUCE: return MPI_Reduce(in, out, count, MPI_FLOAT, MPI_SUM, root, world);
+    case BROADCAST: return MPI_Bcast(out, count, MPI_FLOAT, root, world);
+    case ALL_GATHER: return MPI_Allgather(in, count, MPI_FLOAT, out, count, MPI_FLOAT, world);
+    case GATHER: return MPI_Gather(in, count, MPI_FLOAT, out, count, MPI_FLOAT, root, world);
+    case SCATTER: return MPI_Scatter(in, count, MPI_FLOAT, out, count, MPI_FLOAT, root, world);
+    case REDUCE_SCATTER: return MPI_Reduce_scatter_block(in, out, count, MPI_FLOAT, MPI_SUM, world);
+    case ALL_TO_ALL: return MPI_Alltoall(in, count, MPI_FLOAT, out, count, MPI_FLOAT, world);
+    default: return MPI_Barrier(world);
+    }
+}
+
+static double slowest(double seconds) {
+    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return seconds;
+}
+
+static void finish(void) {
+    MPI_Finalize();
+}
+
+#else
+#include <instep/collective.h>
+
+static instep_group *world;
+
+static bool start(void) {
+    bool started = instep_init(&world) == INSTEP_OK;
+    rank = instep_group_rank(world);
+    size = instep_group_size(world);
+    return started;
+}
+
+static int collective(kind what, int count, int root) {
+    size_t n = (size_t)count;
+    switch (what) {
+    case ALL_REDUCE: return instep_all_reduce(world, out, out, n, INSTEP_FLOAT32, INSTEP_SUM);
+    case REDUCE: return instep_reduce(world, in, out, n, INSTEP_FLOAT32, INSTEP_SUM, root);
+    case BROADCAST: return instep_broadcast(world, out, n, INSTEP_FLOAT32, root);
+    case ALL_GATHER: return instep_all_gather(world, in, out, n, INSTEP_FLOAT32);
+    case GATHER: return instep_gather(world, in, out, n, INSTEP_FLOAT32, root);
+    case SCATTER: return instep_scatter(world, in, out, n, INSTEP_FLOAT32, root);
+    case REDUCE_SCATTER:
+        return instep_reduce_scatter(world, in, out, n, INSTEP_FLOAT32, INSTEP_SUM);
+    case ALL_TO_ALL: return instep_all_to_all(world, in, out, n, INSTEP_FLOAT32);
+    default: return instep_barrier(world);
+    }
+}
+
+static double slowest(double seconds) {
+    instep_all_reduce(world, &seconds, &seconds, 1, INSTEP_FLOAT64, INSTEP_MAX);
+    return seconds;
+}
+
+static void finish(void) {
+    instep_group_free(world);
+}
+#endif
+
+#if defined(__x86_64__)
+__attribute__((target_clones("avx2", "default")))
+#endif
+static int
+add_locally(float *restrict a, const float *restrict b, int count) {
+    for (int i = 0; i < count; i++)
+        a[i] += b[i];
+    return 0;
+}
+
+static double time_batch(kind what, int count, int calls) {
+    struct timespec from, to;
+    int failed = collective(BARRIER, 0, 0);
+    clock_gettime(CLOCK_MONOTONIC, &from);
+    for (int i = 0; i < calls; i++)
+        failed |=
+            what == LOCAL_ADD ? add_locally(out, in, count) : collective(what, count, i % size);
+    clock_gettime(CLOCK_MONOTONIC, &to);
+    if (failed)
+        exit(1);
+    return slowest(((double)(to.tv_sec - from.tv_sec) + (double)(to.tv_nsec - from.tv_nsec) / 1e9) /
+                   calls);
+}
+
+static int by_value(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static void measure(kind what, int bytes) {
+    int count = bytes / (int)sizeof(float);
+    double once = time_batch(what, count, 2), times[BATCHES];
+    int calls = once > 1e-3 ? 2 : 2 * (int)(1e-3 / (once + 1e-7) + 1),
+        batches = once > 1e-2 ? 3 : BATCHES;
+    for (int i = 0; i < batches; i++)
+        times[i] = time_batch(what, count, calls);
+    qsort(times, (size_t)batches, sizeof *times, by_value);
+    if (rank == 0)
+        printf("%s %d %.4f\n", names[what], bytes, times[batches / 2] * 1e6);
+}
+
+int main(int count, char **arguments) {
+    static const int sizes[] = {4,        32,        256,     1 << 10, 4 << 10,  16 << 10,
+                                64 << 10, 256 << 10, 1 << 20, 4 << 20, 25 << 20, MOST_BYTES};
+    if (!start())
+        return 1;
+    size_t room = (size_t)size * MOST_BYTES;
+    in = aligned_alloc(4096, room);
+    out = aligned_alloc(4096, room);
+    if (!in || !out)
+        return 1;
+    /* Written, so that each page is its own; zeros stay finite however often they are summed. */
+    explicit_bzero(in, room);
+    explicit_bzero(out, room);
+    for (int what = 0; what < KINDS; what++)
+        for (size_t i = 0; i < (what == BARRIER ? 1 : sizeof sizes / sizeof *sizes); i++)
+            if (count < 2 || strstr(arguments[1], names[what]))
+                measure((kind)what, sizes[i]);
+    finish();
+    return 0;
+}

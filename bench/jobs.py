@@ -1,0 +1,262 @@
+"""What the ranks of the benchmarks run: jobs.py FUNCTION. Rank 0 prints the figures."""
+
+import copy
+import json
+import os
+import statistics
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def show(name, size, value):
+    if dist.get_rank() == 0:
+        print(name, size, value)
+
+
+def in_turns(actions, rounds=5, batch_s=0.03):
+    """Seconds a call for each action: the median over batches, which take turns."""
+
+    def batch(action, calls):
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(calls):
+            action()
+        slowest = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return slowest.item()
+
+    calls = {
+        name: int(batch_s / min(batch(action, 1), batch(action, 1))) + 1
+        for name, action in actions.items()
+    }
+    times = [
+        {name: batch(action, calls[name]) for name, action in actions.items()}
+        for _ in range(rounds)
+    ]
+    return {name: statistics.median(row[name] for row in times) for name in actions}
+
+
+def all_reduce():
+    """Gloo is called on a backend of its own, which no hook of instep's sees."""
+    size = dist.get_world_size()
+    gloo = dist.ProcessGroupGloo(
+        dist.PrefixStore("plain", dist.distributed_c10d._get_default_store()), dist.get_rank(), size
+    )
+    sizes = [4, 256, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 25 << 20, 128 << 20]
+    for nbytes in sizes if size == 2 else sizes[::2]:
+        tensor = torch.zeros(nbytes // 4)
+        actions = {
+            "sync": lambda tensor=tensor: dist.all_reduce(tensor),
+            "async": lambda tensor=tensor: dist.all_reduce(tensor, async_op=True).wait(),
+            "gloo": lambda tensor=tensor: gloo.allreduce([tensor]).wait(),
+        }
+        for name, seconds in in_turns(actions).items():
+            show(name, nbytes, seconds * 1e6)
+
+
+def resnet():
+    import timm
+
+    return timm.create_model("resnet18"), torch.randn(8, 3, 112, 112)
+
+
+def trainer(model, batch, optimizer=None, backward=torch.Tensor.backward):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1e-6)
+
+    def step():
+        optimizer.zero_grad()
+        output = model(batch)
+        backward(getattr(output, "logits", output).float().square().mean())
+        optimizer.step()
+
+    return step
+
+
+def recording():
+    """On one rank, where the engine's own time is least and steadiest; with the tap, then without."""
+    from instep.tap import patching
+
+    net, batch = resnet()
+    step = trainer(DistributedDataParallel(net), batch)
+    step_s = in_turns({"step": step})["step"]
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before, _ = count(), step()
+    calls = count() - before
+    tensor = torch.zeros(1)
+
+    def time_calls():
+        return in_turns({"call": lambda: dist.all_reduce(tensor)}, rounds=41)["call"]
+
+    os.sched_setaffinity(0, [0])
+    for thread in os.listdir("/proc/self/task"):  # else where Gloo's thread runs decides the figure
+        os.sched_setaffinity(int(thread), [0])
+    tapped = time_calls()
+    patching.undo_all()
+    added = tapped - time_calls()
+    show("added", 0, added * 1e6)
+    show("calls", 0, calls)
+    show("share", 0, added * calls / step_s * 100)
+
+
+def resident_mb():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * 4096 / 1e6
+
+
+def million():
+    tensor = torch.zeros(4)
+    for index in range(1_020_000):
+        dist.all_reduce(tensor) if index % 8 else dist.all_reduce(tensor, async_op=True).wait()
+        if index == 20_000:
+            before = resident_mb()
+    show("grown", 0, resident_mb() - before)
+
+
+def steady():
+    step = trainer(
+        DistributedDataParallel(nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))),
+        torch.randn(256, 512),
+    )
+    show("READY", 0, 0)
+    while True:
+        step()
+
+
+def steps():
+    from instep import parallel
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    models = {
+        "100MB": (nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), torch.randn(4, 1024)),
+        "ResNet-18": resnet(),
+        "distilgpt2": (GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.randint(50000, (1, 32))),
+    }
+    for name, (net, batch) in models.items():
+        wrapped = {
+            "stock": DistributedDataParallel(copy.deepcopy(net)),
+            "instep": parallel.DistributedDataParallel(net),
+        }
+        for who, seconds in in_turns(
+            {who: trainer(model, batch) for who, model in wrapped.items()}, rounds=3, batch_s=0.3
+        ).items():
+            show(f"{who}/{name}", 0, seconds * 1e3)
+
+
+def batch_norm():
+    from instep import parallel
+
+    x = torch.randn(32, 64, 56, 56, requires_grad=True)
+    rows = []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        inputs = x.detach().contiguous(memory_format=layout).requires_grad_()
+        grad = torch.randn_like(inputs)
+        layers = {"torch": nn.BatchNorm2d(64), "instep": parallel.SyncBatchNorm(64)}
+        times = in_turns(
+            {
+                who: lambda f=f, x=inputs, g=grad: torch.autograd.grad(f(x), [x, f.weight], g)
+                for who, f in layers.items()
+            },
+            rounds=9,
+        )
+        rows.append([f"time / unsynced BatchNorm2d, {layout}", times["instep"] / times["torch"]])
+    if dist.get_rank() == 0:
+        print(json.dumps(rows))
+
+
+def saved_bytes(model, batch):
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = model(batch)  # noqa: F841 (it keeps the saved tensors apart)
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+def unscale_pass():
+    from instep.amp import passes
+
+    halves = [torch.randn(size).half() for size in [4096, 1 << 20, 250_000] * 16]
+    masters = [torch.empty(half.shape) for half in halves]
+    found, inverse = torch.zeros(1), torch.ones(1)
+
+    def with_torch():
+        torch._foreach_copy_(masters, halves)
+        torch._amp_foreach_non_finite_check_and_unscale_(masters, found, inverse)
+
+    actions = {"instep": lambda: passes.unscale(halves, masters, [None] * len(halves), 2.0)}
+    times = in_turns(
+        actions | {"torch": with_torch, "copy": lambda: torch._foreach_copy_(masters, halves)},
+        rounds=9,
+    )
+    return [
+        ["half to master: times torch's copy and unscale", times["torch"] / times["instep"]],
+        ["half to master: time / the copy alone", times["instep"] / times["copy"]],
+    ]
+
+
+def mixed_precision():
+    from instep import amp
+
+    def at_level(net, level):
+        net = copy.deepcopy(net)
+        return amp.initialize(
+            net,
+            torch.optim.SGD(net.parameters(), lr=1e-6),
+            opt_level=level,
+            loss_scale=8.0,
+            verbosity=0,
+        )
+
+    def scaled_step(model, optimizer, batch):
+        def backward(loss):
+            with amp.scale_loss(loss, optimizer) as scaled:
+                scaled.backward()
+
+        return trainer(model, batch, optimizer, backward)
+
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    models = {
+        "transformer": (nn.TransformerEncoder(layer, 2), torch.randn(8, 128, 256)),
+        "ResNet-18": resnet(),
+    }
+    rows, stock = unscale_pass(), {}
+    for name, (
+        net,
+        batch,
+    ) in models.items():  # before amp has changed how half types are multiplied
+        start = time.perf_counter()
+        with torch.autocast("cpu", torch.float16):
+            trainer(copy.deepcopy(net), batch)()
+        stock[name] = time.perf_counter() - start
+    for name, (net, batch) in models.items():
+        times = in_turns(
+            {
+                "float32": trainer(copy.deepcopy(net), batch),
+                "O2": scaled_step(*at_level(net, "O2"), batch),
+            }
+        )
+        rows += [
+            [f"{name}: O2 step / float32 step", times["O2"] / times["float32"]],
+            [f"{name}: O2, times stock autocast", stock[name] / times["O2"]],
+        ]
+        saved = {level: saved_bytes(at_level(net, level)[0], batch) for level in ("O0", "O2", "O3")}
+        rows += [
+            [f"{name}: activations at {level} / O0", saved[level] / saved["O0"]]
+            for level in ("O2", "O3")
+        ]
+    print(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]]()
+    dist.destroy_process_group()

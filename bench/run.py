@@ -1,0 +1,295 @@
+"""Runs the benchmarks, or those that are named, and prints tables. docs/benchmarks.md has the method."""
+
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+BUILD = ROOT / "build" / "bench"
+sys.path.insert(0, str(ROOT / "tests"))
+from harness import TORCHRUN, Jobs, free_port  # noqa: E402
+
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
+os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+
+def output(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def figures(text):
+    """Lines of "name size value", as {(name, size): value}."""
+    return {
+        (name, int(size)): float(value)
+        for name, size, value in re.findall(r"^(\S+) (\d+) (\S+)$", text, re.M)
+    }
+
+
+def in_turns(commands):
+    """Runs the commands one after another, several times over, and takes the median of each figure."""
+    seen = defaultdict(lambda: defaultdict(list))
+    for _ in range(ROUNDS):
+        for who, command in commands.items():
+            for key, value in figures(output(*command)).items():
+                seen[key][who].append(value)
+    return {
+        key: {who: statistics.median(values) for who, values in row.items()}
+        for key, row in seen.items()
+    }
+
+
+def table(title, head, rows):
+    print(f"\n### {title}\n\n| " + " | ".join(head) + " |\n|" + "---|" * len(head))
+    for row in rows:
+        print("| " + " | ".join(map(as_cell, row)) + " |", flush=True)
+
+
+def as_cell(value):
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def size_name(size):
+    power = int(math.log(size, 1024) + 1e-9)
+    return f"{size // 1024**power} {('B', 'KiB', 'MiB')[power]}"
+
+
+def plot(name, title, rows):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    for who in next(iter(rows.values())):
+        axes.loglog(list(rows), [row[who] for row in rows.values()], marker="o", label=who)
+    axes.set(title=title, ylabel="microseconds a call (lower is better)")
+    axes.set_xticks(list(rows), map(size_name, rows), rotation=45, minor=False)
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(BUILD / f"{name}.png", dpi=90)
+    print(f"\nPlot: {BUILD / name}.png")
+
+
+def of_kind(results, kind):
+    return {size: row for (name, size), row in results.items() if name == kind}
+
+
+def c_collectives():
+    programs = BUILD / "bench"
+    results = in_turns(
+        {
+            "instep": ["instep", "run", "-n", 2, "--no-python", programs / "bench_instep"],
+            "Open MPI": [
+                "mpirun.openmpi",
+                "--allow-run-as-root",
+                "--mca",
+                "oob_tcp_if_include",
+                "lo",
+                "-n",
+                2,
+                programs / "bench_ompi-c",
+            ],
+            "MPICH": ["mpirun.mpich", "-bind-to", "core", "-n", 2, programs / "bench_mpich"],
+        }
+    )
+
+    def lead(row):
+        return min(row["Open MPI"], row["MPICH"]) / row["instep"]
+
+    reductions, local = of_kind(results, "all_reduce"), of_kind(results, "local_add")
+    head = [
+        "size",
+        "instep µs",
+        "Open MPI µs",
+        "MPICH µs",
+        "times the faster MPI",
+        "time / local a += b",
+    ]
+    rows = [
+        [
+            size_name(s),
+            *row.values(),
+            lead(row),
+            row["instep"] / local[s]["instep"] if s >= 25 << 20 else "",
+        ]
+        for s, row in reductions.items()
+    ]
+    table("all_reduce from C, 2 ranks", head, rows)
+    leads = {
+        name: list(map(lead, of_kind(results, name).values()))
+        for name, _ in results
+        if name != "local_add"
+    }
+    rows = [
+        [name, statistics.geometric_mean(values), min(values)] for name, values in leads.items()
+    ]
+    table(
+        "All collectives from C: times the faster MPI",
+        ["collective", "geometric mean", "worst size"],
+        rows,
+    )
+    plot("all-reduce-c", "all_reduce from C, 2 ranks", reductions)
+
+
+def ranks_of(job, ranks, *options):
+    script = [ROOT / "bench" / "jobs.py", job]
+    if options == ("torchrun",):
+        return [
+            *TORCHRUN,
+            "--standalone",
+            "--local-addr",
+            "127.0.0.1",
+            "--nproc-per-node",
+            ranks,
+            *script,
+        ]
+    return ["instep", "run", "-n", ranks, *options, *script]
+
+
+def torch_collectives():
+    results = figures(output(*ranks_of("all_reduce", 2)))
+    sizes = [size for name, size in results if name == "sync"]
+    rows = [
+        [
+            size_name(s),
+            results["sync", s],
+            results["gloo", s],
+            results["gloo", s] / results["sync", s],
+            results["async", s],
+            results["gloo", s] / results["async", s],
+        ]
+        for s in sizes
+    ]
+    table(
+        "dist.all_reduce, 2 ranks",
+        ["size", "instep µs", "Gloo µs", "times Gloo", "async µs", "async, times Gloo"],
+        rows,
+    )
+    plot(
+        "all-reduce-torch",
+        "dist.all_reduce, 2 ranks",
+        {s: {"instep": results["sync", s], "Gloo": results["gloo", s]} for s in sizes},
+    )
+    crowded = [figures(output(*ranks_of("all_reduce", ranks))) for ranks in (4, 8)]
+    rows = [
+        [size_name(s), *(r["gloo", s] / r["sync", s] for r in crowded)]
+        for name, s in crowded[0]
+        if name == "sync"
+    ]
+    table("dist.all_reduce on more ranks: times Gloo", ["size", "4 ranks", "8 ranks"], rows)
+
+
+def process_usage(process):
+    fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+    threads = Path(f"/proc/{process}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9, int(
+        fields[21]
+    ) * 4096 / 1e6
+
+
+def share_of_a_core(process, seconds):
+    before = process_usage(process)[0]
+    time.sleep(seconds)
+    return (process_usage(process)[0] - before) / seconds * 100
+
+
+def overhead():
+    added = figures(output(*ranks_of("recording", 1, "--no-shm")))
+    rows = [["recording: µs added to a call", added["added", 0]]]
+    rows += [
+        ["recording: calls in a ResNet-18 DDP step", added["calls", 0]],
+        ["recording: % of that step", added["share", 0]],
+    ]
+    rows += [
+        [
+            "rank memory: MB grown over 1,000,000 calls",
+            figures(output(*ranks_of("million", 2)))["grown", 0],
+        ]
+    ]
+    job = Jobs(BUILD).start(*ranks_of("steady", 8)).await_output("READY")
+    time.sleep(3)
+    rows += [["supervisor of 8 ranks: % of a core", share_of_a_core(job.process.pid, 10)]]
+    rows += [["supervisor of 8 ranks: MB resident", process_usage(job.process.pid)[1]]]
+    job.process.terminate()
+    job.finish(143)
+    table("The cost of checking", ["what", "figure"], rows)
+
+
+def steps():
+    results = in_turns(
+        {"torchrun": ranks_of("steps", 2, "torchrun"), "instep run": ranks_of("steps", 2)}
+    )
+    rows = []
+    for model in (name[6:] for name, _ in results if name.startswith("stock/")):
+        stock, own = results[f"stock/{model}", 0], results[f"instep/{model}", 0]
+        rows.append(
+            [
+                model,
+                stock["torchrun"],
+                *(
+                    stock["torchrun"] / ms
+                    for ms in (stock["instep run"], own["instep run"], own["torchrun"])
+                ),
+            ]
+        )
+    head = [
+        "model",
+        "stock DDP, torchrun, ms",
+        "stock DDP, instep run",
+        "instep's DDP, instep run",
+        "instep's DDP, torchrun",
+    ]
+    table("A training step on 2 ranks: times as fast as stock DDP under torchrun", head, rows)
+
+
+def training_parts():
+    for job, ranks in (("mixed_precision", 1), ("batch_norm", 2)):
+        table(
+            job.replace("_", " ").capitalize(),
+            ["what", "figure"],
+            json.loads(output(*ranks_of(job, ranks))),
+        )
+
+
+def scale():
+    rows = [
+        output(BUILD / "bench" / "bench_verdict", ranks).split()
+        for ranks in (10_000, 30_000, 100_000)
+    ]
+    table(
+        "Verdict and report for a generated stall",
+        ["ranks", "seconds", "MB, with the snapshot", "lines"],
+        rows,
+    )
+    port, secret = free_port(), {"INSTEP_SECRET": "a secret for the benchmark"}
+    place = ["--nnodes", 256, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", port]
+    jobs = Jobs(BUILD)
+    leader = jobs.start("instep", "run", "-n", 8, *place, "--no-python", "sleep", 60, env=secret)
+    others = jobs.start(BUILD / "bench" / "bench_leader", port + 1009, 16, env=secret)
+    time.sleep(4)
+    share = share_of_a_core(leader.process.pid, 10)
+    table(
+        "The leader of a healthy job",
+        ["hosts that it answered", "% of a core"],
+        [[others.finish().out.strip(), share]],
+    )
+    leader.close()
+
+
+if __name__ == "__main__":
+    BENCHMARKS = (c_collectives, torch_collectives, overhead, steps, training_parts, scale)
+    by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
+    if unknown := set(sys.argv[1:]) - set(by_name):
+        sys.exit(f"no such benchmark: {', '.join(sorted(unknown))}; there are {', '.join(by_name)}")
+    for chosen in sys.argv[1:] or by_name:
+        by_name[chosen]()

@@ -1,0 +1,51 @@
+/* Gradient buckets that go out in the same order on every rank, whatever each rank computes. */
+#ifndef INSTEP_BUCKETS_H
+#define INSTEP_BUCKETS_H
+
+#include <instep/status.h>
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct instep_buckets instep_buckets;
+
+#define INSTEP_AT_THE_END INT32_MAX
+
+typedef struct instep_gradient {
+    size_t count;    /* of elements */
+    size_t limit;    /* its bucket closes once it has this many */
+    int32_t kind;    /* only gradients of one kind, such as a dtype and a device, share a bucket */
+    int32_t arrival; /* gradients are expected in ascending order of this */
+    int32_t after;   /* how many other collectives of the backward pass come before it */
+} instep_gradient;
+
+/* Every rank must give the same list. */
+INSTEP_API instep_status instep_buckets_new(const instep_gradient *gradients, size_t count,
+                                            instep_buckets **plan);
+INSTEP_API void instep_buckets_free(instep_buckets *plan);
+
+INSTEP_API size_t instep_buckets_count(const instep_buckets *plan);
+INSTEP_API size_t instep_buckets_size(const instep_buckets *plan, size_t bucket);
+INSTEP_API void instep_buckets_locate(const instep_buckets *plan, size_t gradient, size_t *bucket,
+                                      size_t *offset);
+
+/* Before each backward pass. */
+INSTEP_API void instep_buckets_reset(instep_buckets *plan);
+/* Returns true if the gradient is late: its bucket has gone out, and must be reduced again. */
+INSTEP_API bool instep_buckets_arrived(instep_buckets *plan, size_t gradient);
+/*
+ * The bucket to reduce now, or -1; ask until it is -1. `others` counts the pass's other collectives
+ * so far. Just before the next of those, set `due`, and send what is returned even if gradients are
+ * missing from it. At the end of the pass, give INSTEP_AT_THE_END and `due`.
+ */
+INSTEP_API int64_t instep_buckets_next(instep_buckets *plan, int32_t others, bool due);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

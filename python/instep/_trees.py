@@ -1,0 +1,33 @@
+"""Walking the nested containers that models take and return."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def map_leaves(change: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """Rebuilds ``value`` with each leaf changed. ``others`` have the same form and go along."""
+
+    def at(key: Any, pick: Callable[[Any, Any], Any] = operator.getitem) -> Any:
+        return map_leaves(change, *(pick(tree, key) for tree in (value, *others)))
+
+    if isinstance(value, Mapping):
+        if type(value) is dict or not isinstance(value, dict):
+            return {key: at(key) for key in value}
+        result = copy.copy(value)  # a subclass, such as the outputs of transformers
+        for key in value:
+            result[key] = at(key)
+        return result
+    if isinstance(value, list | tuple):
+        items = map(at, range(len(value)))
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(list(items))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, at(field.name, getattr))
+        return record
+    return change(value, *others)

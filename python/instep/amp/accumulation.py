@@ -1,0 +1,48 @@
+"""Whether a DistributedDataParallel will leave the next backward pass unreduced."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# For torch's wrapper, which decides in forward: [a forward has come since the last backward, it will reduce].
+_wrappers: weakref.WeakKeyDictionary[nn.Module, list[bool]] = weakref.WeakKeyDictionary()
+
+
+def _note_forward(wrapper: Any, args: Any) -> None:
+    if torch.is_grad_enabled():
+        is_armed = all(_wrappers.get(wrapper, [False]))
+        _wrappers[wrapper] = [True, is_armed or wrapper.require_backward_grad_sync]
+
+
+def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
+        parent.register_forward_pre_hook(_note_forward)
+    elif name == "module" and hasattr(type(parent), "will_reduce"):
+        _wrappers[parent] = [False, True]
+
+
+@functools.cache
+def watch_for_wrappers() -> None:
+    """Models are wrapped after amp.initialize, so amp has to notice that by itself."""
+    nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+
+
+def is_unsynced(parameters: list[Tensor]) -> bool:
+    for wrapper, (_, will_reduce) in list(_wrappers.items()):
+        ask = getattr(wrapper, "will_reduce", None)
+        if not (ask() if ask else will_reduce) and not set(parameters).isdisjoint(
+            wrapper.parameters()
+        ):
+            return True
+    return False
+
+
+def note_backward(parameters: list[Tensor]) -> None:
+    for wrapper, flags in list(_wrappers.items()):
+        if flags[0] and not set(parameters).isdisjoint(wrapper.parameters()):
+            flags[0] = False

@@ -1,0 +1,187 @@
+"""What amp adds to an optimizer: float32 masters, gradients set aside, and skipped steps."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep.amp import casts, passes
+from instep.amp.state import HALF_TYPES, state
+
+
+class Stash:
+    """Kept on the optimizer as ``_amp_stash``."""
+
+    def __init__(self, wants_masters: bool, names: dict[int, str]):
+        self.wants_masters = wants_masters
+        self.names = names  # by the id of a model's parameter
+        self.lazy_init_called = False
+        self.model_of: dict[Tensor, Tensor] = {}  # by master
+        self.versions: dict[
+            Tensor, int
+        ] = {}  # of each model parameter when it last matched its master
+        self.set_aside: dict[Tensor, Tensor] = {}
+        self.piled_scale: float | None = None  # while scaled gradients pile up
+        self.skip_message: str | None = None
+
+    def make_masters(self, optimizer: Optimizer) -> None:
+        self.lazy_init_called = True
+        for group in optimizer.param_groups:
+            for index, parameter in enumerate(group["params"]):
+                if parameter.dtype not in (torch.float32, *HALF_TYPES):
+                    raise TypeError(
+                        "amp needs float32 or half parameters, but the optimizer has one of "
+                        f"{parameter.dtype}"
+                    )
+                if self.wants_masters and parameter.requires_grad and parameter.dtype in HALF_TYPES:
+                    master = group["params"][index] = parameter.detach().float().requires_grad_()
+                    self.model_of[master] = parameter
+                    if parameter in optimizer.state:
+                        optimizer.state[master] = {
+                            key: _widened(value)
+                            for key, value in optimizer.state.pop(parameter).items()
+                        }
+
+    def pairs(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that the optimizer updates, with the one that the model uses."""
+        return [
+            (updated, self.model_of.get(updated, updated))
+            for group in optimizer.param_groups
+            for updated in group["params"]
+        ]
+
+    def adopt_outside_changes(self) -> None:
+        """Loading or broadcasting weights must reach the masters, but low bits that still fit stay."""
+        with torch.no_grad():
+            for master, model in self.model_of.items():
+                if self.versions.get(master) != model._version:
+                    master.copy_(torch.where(master.to(model.dtype) == model, master, model))
+
+    def copy_to_model(self) -> None:
+        passes.copy(list(self.model_of), list(self.model_of.values()))
+        self.versions = {master: model._version for master, model in self.model_of.items()}
+
+    def drop_master_gradients(self) -> None:
+        for master in self.model_of:
+            master.grad = None
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES else value
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """LARC keeps the real optimizer in ``optim``."""
+    return getattr(optimizer, "optim", optimizer)
+
+
+def stash_of(optimizer: Any) -> Stash:
+    """Also makes the masters, the first time."""
+    optimizer = unwrapped(optimizer)
+    stash: Stash | None = getattr(optimizer, "_amp_stash", None)
+    if stash is None:
+        raise RuntimeError(
+            "this optimizer did not pass through amp.initialize; give it to that, and use what "
+            "it returns"
+        )
+    if not stash.lazy_init_called:
+        stash.make_masters(optimizer)
+    return stash
+
+
+def master_params(optimizer: Any) -> Iterator[Tensor]:
+    """The parameters that the optimizer updates, with unscaled gradients. Clip through these."""
+    if hasattr(unwrapped(optimizer), "_amp_stash"):
+        stash_of(optimizer)
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _step(optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    stash = stash_of(optimizer)
+    has_closure = (args[0] if args else kwargs.get("closure")) is not None
+    if stash.piled_scale is not None:
+        raise RuntimeError(
+            "optimizer.step() came while the gradients are still scaled. End the accumulation "
+            "with one "
+            "amp.scale_loss that has delay_unscale=False and is outside no_sync. No gradient was "
+            "lost."
+        )
+    if has_closure and (stash.model_of or stash.skip_message):
+        raise RuntimeError(
+            "amp cannot take a closure with master weights or in a skipped step; call backward "
+            "before step()"
+        )
+    if stash.skip_message:
+        if state.verbosity >= 1:
+            print(stash.skip_message)
+        stash.skip_message = None
+        stash.drop_master_gradients()
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # else a scheduler warns of the order of calls
+        return None
+    with casts.disable_casts():
+        stash.adopt_outside_changes()
+        result = original(*args, **kwargs)
+        stash.copy_to_model()
+    stash.drop_master_gradients()
+    casts.clear_cache()
+    return result
+
+
+def _zero_grad(
+    optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> None:
+    stash = stash_of(optimizer)
+    stash.set_aside.clear()
+    stash.piled_scale = None
+    stash.drop_master_gradients()
+    keeps_tensors = not (args[0] if args else kwargs.get("set_to_none", True))
+    for model in stash.model_of.values():
+        model.grad = (
+            model.grad.detach().zero_() if keeps_tensors and model.grad is not None else None
+        )
+    original(*args, **kwargs)
+
+
+def _add_param_group(
+    optimizer: Optimizer, original: Callable[..., Any], group: dict[str, Any]
+) -> None:
+    stash = stash_of(optimizer)
+    original(group)
+    if set(stash.model_of.values()).intersection(optimizer.param_groups[-1]["params"]):
+        optimizer.param_groups.pop()
+        raise ValueError("some parameters appear in more than one parameter group")
+    stash.make_masters(optimizer)
+
+
+def _with_masters(
+    optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    stash_of(optimizer)  # else loaded state would be cast to half
+    return original(*args, **kwargs)
+
+
+def _replace(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(optimizer, name)
+
+    @functools.wraps(getattr(original, "__func__", original))
+    def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return replacement(self, original, *args, **kwargs)
+
+    setattr(optimizer, name, types.MethodType(method, optimizer))  # schedulers need a bound method
+
+
+def prepare(optimizer: Any, wants_masters: bool, names: dict[int, str]) -> None:
+    optimizer._amp_stash = Stash(wants_masters, names)
+    optimizer._lazy_init_maybe_master_weights = types.MethodType(stash_of, optimizer)
+    _replace(optimizer, "step", _step)
+    _replace(optimizer, "zero_grad", _zero_grad)
+    _replace(optimizer, "add_param_group", _add_param_group)
+    _replace(optimizer, "state_dict", _with_masters)
+    _replace(optimizer, "load_state_dict", _with_masters)

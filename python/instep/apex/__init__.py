@@ -1,0 +1,72 @@
+"""``import instep.apex`` lets ``from apex import amp`` and the like work. It does not import torch.
+
+The finder comes last, so an installed apex keeps every module that it still has.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from instep._imports import after_import
+
+_HOMES = {
+    "apex": None,
+    "apex.amp": "instep.amp",
+    "apex.amp.amp": "instep.amp",
+    "apex.amp.frontend": "instep.amp",
+    "apex.fp16_utils": "instep.apex.fp16_utils",
+    "apex.multi_tensor_apply": "instep.apex.multi_tensor_apply",
+    "apex.normalization": "instep.apex.normalization",
+    "apex.normalization.fused_layer_norm": "instep.apex.normalization",
+    "apex.optimizers": "instep.apex.optimizers",
+    "apex.optimizers.fused_adam": "instep.apex.optimizers",
+    "apex.optimizers.fused_lamb": "instep.apex.optimizers",
+    "apex.optimizers.fused_sgd": "instep.apex.optimizers",
+    "apex.parallel": "instep.parallel",
+    "apex.parallel.LARC": "instep.apex.larc",
+    "apex.parallel.distributed": "instep.parallel",
+    "apex.parallel.multiproc": "instep.apex.multiproc",
+    "apex.parallel.optimized_sync_batchnorm": "instep.parallel",
+    "apex.parallel.sync_batchnorm": "instep.parallel",
+}
+
+
+def _offer_submodules(module: ModuleType) -> None:
+    def find(attribute: str) -> Any:
+        if f"{module.__name__}.{attribute}" not in _HOMES:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {attribute!r}")
+        return importlib.import_module(f"{module.__name__}.{attribute}")
+
+    vars(module).setdefault("__getattr__", find)
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name == "apex.parallel.multiproc":  # run with python -m, which needs a real file
+            home = importlib.util.find_spec("instep.apex.multiproc")
+            return home and importlib.util.spec_from_file_location(name, home.origin)
+        return ModuleSpec(name, self, is_package=True) if name in _HOMES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if home := _HOMES[module.__name__]:
+            source = importlib.import_module(home)
+            vars(module).update(
+                {name: getattr(source, name) for name in source.__all__}, __all__=source.__all__
+            )
+        _offer_submodules(module)
+
+
+sys.meta_path.append(_Finder())
+after_import(
+    "apex", _offer_submodules
+)  # so that `import apex; apex.amp` works with an installed one too

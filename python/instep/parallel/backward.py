@@ -1,0 +1,69 @@
+"""One backward pass: puts the collectives of all models and synced layers in one order.
+
+Only one model, the lead, sends buckets while the pass runs. Each of its buckets has a place among
+the synced layers' calls that all ranks know, and goes out there whether or not this rank's
+gradients have come. Everything else goes at the end, in the order in which the models were wrapped.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from instep.parallel.reduction import Reduction
+
+lock = threading.RLock()  # autograd has a thread for each device
+
+
+class _Pass:
+    def __init__(self) -> None:
+        self.lead = max(_forwarded, key=lambda model: model.number, default=None)
+        self.lead_has_begun = False
+        self.synced_calls = 0  # since the lead began
+        self.models: dict[Reduction, None] = {}
+        _forwarded.clear()
+        torch.autograd.Variable._execution_engine.queue_callback(self.finish)
+
+    def finish(self) -> None:
+        global _current
+        with lock:
+            _current = None
+            models = sorted(self.models, key=lambda model: (model is not self.lead, model.number))
+            for model in models:
+                model.send_the_rest()
+            for model in models:
+                model.finish()
+
+
+_current: _Pass | None = None
+_forwarded: weakref.WeakSet[Reduction] = weakref.WeakSet()
+
+
+def note_forward(model: Reduction) -> None:
+    global _current
+    if torch._C._current_graph_task_id() == -1:
+        _current = None  # one that an exception cut short
+        _forwarded.add(model)
+
+
+def join(model: Reduction, through_output: bool = False) -> int | None:
+    """Adds the model to the pass. If it may send now, returns the number of synced calls so far."""
+    global _current
+    _current = _current or _Pass()
+    if model not in _current.models:
+        _current.models[model] = None
+        model.begin()
+    # Entering through the output happens at the same place on all ranks; a first gradient does not.
+    _current.lead_has_begun |= through_output and model is _current.lead
+    return _current.synced_calls if _current.lead_has_begun and model is _current.lead else None
+
+
+def before_synced_call() -> None:
+    with lock:
+        if _current and _current.lead and _current.lead_has_begun:
+            _current.lead.send_buckets(_current.synced_calls, due=True)
+            _current.synced_calls += 1

@@ -1,0 +1,116 @@
+"""The flat buffers that gradients travel in. The C core plans them and says when each may go."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep import _native
+
+AT_THE_END = 2**31 - 1
+
+
+@dataclass
+class Options:
+    group: Any = None
+    bucket_elements: int = 10_000_000
+    bucket_bytes: int | None = None  # in place of bucket_elements
+    triggers: frozenset[Tensor] | None = None  # in place of either
+    overlap: bool = True
+    always_fp32: bool = False
+    average: bool = True
+    predivide: float = 1.0
+
+
+def _holders(tensor: Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+@dataclass
+class Bucket:
+    size: int
+    members: list[tuple[int, Tensor, int]] = field(default_factory=list)  # index, parameter, offset
+    flat: Tensor | None = None
+    own_holders: int = 0
+    work: Any = None
+
+    def place(self, parameter: Tensor, offset: int) -> Tensor:
+        assert self.flat is not None
+        is_dense = parameter.dim() == 4 and parameter.is_contiguous(
+            memory_format=torch.channels_last
+        )
+        if is_dense:
+            return self.flat.as_strided(parameter.shape, parameter.stride(), offset)
+        return self.flat[offset : offset + parameter.numel()].view(parameter.shape)
+
+    def send(self, options: Options, world_size: int) -> None:
+        """Copies, so that the rank's own gradients are still there if it must be sent again."""
+        first = self.members[0][1]
+        # The last gradients are views of the last buffer, and someone may still hold them.
+        if self.flat is None or _holders(self.flat) > self.own_holders:
+            is_widened = options.always_fp32 and first.itemsize < 4
+            self.flat = torch.zeros(
+                self.size, dtype=torch.float32 if is_widened else first.dtype, device=first.device
+            )
+            self.own_holders = _holders(self.flat)
+        factor = (
+            1 / world_size if options.average and options.predivide == 1 else 1 / options.predivide
+        )
+        for _, parameter, offset in self.members:
+            gradient, place = parameter.grad, self.place(parameter, offset)
+            if gradient is None:
+                place.zero_()
+            else:
+                torch.mul(gradient.to_dense().to(place.dtype), factor, out=place)
+        self.work = dist.all_reduce(self.flat, group=options.group, async_op=True)
+
+    def receive(
+        self, options: Options, world_size: int, used: list[int], sparse: set[Tensor]
+    ) -> None:
+        assert self.flat is not None
+        self.work.wait()
+        self.work = None
+        if options.average and options.predivide != 1:
+            self.flat.mul_(options.predivide / world_size)
+        for index, parameter, offset in self.members:
+            if not used[index]:
+                continue
+            reduced = self.place(parameter, offset).to(parameter.dtype)
+            if parameter in sparse:
+                parameter.grad = reduced.to_sparse(1)
+            elif parameter.grad is not None and parameter.grad.requires_grad:  # keep its graph
+                parameter.grad.data = reduced
+            else:
+                parameter.grad = reduced
+
+
+def plan(
+    parameters: list[Tensor], arrivals: list[list[int]], options: Options
+) -> tuple[Any, list[Bucket]]:
+    """``arrivals`` has, for each parameter, its turn and how many synced calls come before it."""
+    kinds = list(dict.fromkeys((parameter.dtype, parameter.device) for parameter in parameters))
+
+    def limit(parameter: Tensor) -> int:
+        if options.triggers is not None or not options.overlap:
+            return 0 if parameter in (options.triggers or ()) else 2**62
+        return (
+            options.bucket_bytes // parameter.itemsize
+            if options.bucket_bytes is not None
+            else options.bucket_elements
+        )
+
+    core = _native.buckets_new(
+        [
+            (p.numel(), limit(p), kinds.index((p.dtype, p.device)), *arrival)
+            for p, arrival in zip(parameters, arrivals, strict=True)
+        ]
+    )
+    buckets: dict[int, Bucket] = {}
+    for index, parameter in enumerate(parameters):
+        number, offset, size = _native.buckets_locate(core, index)
+        buckets.setdefault(number, Bucket(size)).members.append((index, parameter, offset))
+    return core, [buckets[number] for number in range(len(buckets))]

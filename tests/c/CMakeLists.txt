@@ -1,0 +1,28 @@
+# The kernel test needs no library, so that it can be cross-compiled and run under qemu.
+add_executable(test_kernels test_kernels.c)
+target_link_libraries(test_kernels PRIVATE instep_core)
+add_test(NAME kernels COMMAND test_kernels)
+set_tests_properties(kernels PROPERTIES TIMEOUT 300)
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+add_library(test_support STATIC simulator.c sample_job.c)
+target_link_libraries(test_support PUBLIC instep_supervisor)
+
+if(INSTEP_FUZZ)
+  foreach(name ledger wire report)
+    add_executable(fuzz_${name} fuzz_${name}.c)
+    target_link_libraries(fuzz_${name} PRIVATE test_support)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  endforeach()
+  return()
+endif()
+
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+foreach(name text threads processes ledger verdicts formats)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_support PkgConfig::CMOCKA)
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endforeach()

@@ -1,0 +1,12 @@
+#ifndef TESTS_RANDOM_H
+#define TESTS_RANDOM_H
+
+#include "base/util.h"
+
+/* A number below `bound`, from a state that begins as the seed. */
+static inline uint32_t pick(uint64_t *state, size_t bound) {
+    *state = hash_mix(*state, 1);
+    return (uint32_t)(*state >> 32) % (uint32_t)bound;
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* A generated job with tensor, pipeline and data groups, in which one rank holds all others up. */
+#ifndef TESTS_SAMPLE_JOB_H
+#define TESTS_SAMPLE_JOB_H
+
+#include "verdict/verdict.h"
+
+typedef enum {
+    SAMPLE_STALL,
+    SAMPLE_MISMATCH,
+    SAMPLE_KILLED,
+    SAMPLE_UNTAPPED,
+    SAMPLE_CUT_OFF
+} sample_fault;
+
+enum { SAMPLE_TENSOR_RANKS = 8, SAMPLE_STAGES = 5, SAMPLE_CULPRIT = 43 };
+
+/* `size` is rounded down to whole replicas of the model, and must be at least 80. */
+snapshot sample_job(pool *memory, int size, sample_fault fault);
+
+/* Judges a snapshot and renders its report in every way. For tests that feed it nonsense. */
+void exercise_snapshot(const snapshot *job);
+
+#endif

@@ -1,0 +1,22 @@
+/*
+ * Random multi-rank programs, run one step at a time on a model of the engine. The model knows the
+ * truth and shares no logic with the verdict.
+ */
+#ifndef TESTS_SIMULATOR_H
+#define TESTS_SIMULATOR_H
+
+#include "verdict/verdict.h"
+
+typedef struct simulation simulation;
+
+/* About half of the programs have a bug planted, which may or may not be fatal. */
+simulation *simulation_new(uint64_t seed);
+void simulation_free(simulation *self);
+/* Runs one thread for one step. False if none can run. */
+bool simulation_step(simulation *self);
+/* Reads the ranks one after another while the program runs on, as a supervisor does. */
+snapshot simulation_observe(simulation *self);
+/* Once no thread can run: VERDICT_NONE if the program finished well, else what is wrong. */
+verdict simulation_truth(const simulation *self);
+
+#endif

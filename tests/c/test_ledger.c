@@ -1,0 +1,85 @@
+#include "unit.h"
+
+#include "damage.h"
+#include "sample_ledger.h"
+
+static const ledger *memory;
+static int group, stream;
+
+TEST(the_reader_sees_what_was_written) {
+    ledger_reader *reader = reader_new(memory);
+    assert_true(reader_refresh(reader));
+    assert_false(reader_refresh(reader));
+    const ledger_view *view = reader_view(reader);
+    assert_int_equal(view->wait_count, 1);
+    assert_string_equal(view->waits[0].stack->frames[0].file, "/job/train.py");
+    const stream_view *owner = view_group_of(view, view->waits[0].call.stream);
+    assert_memory_equal(owner->members->ranks, ((int32_t[]){0, 1, 5, 3}), 4 * sizeof(int32_t));
+    reader_free(reader);
+}
+
+TEST(random_damage_never_harms_the_reader) {
+    uint64_t seed = 3;
+    int noticed = 0;
+    for (int trial = 0; trial < 2000; trial++) {
+        uint8_t changes[64];
+        for (size_t i = 0; i < sizeof changes; i++)
+            changes[i] = (uint8_t)pick(&seed, 256);
+        noticed += read_damaged(memory, changes, pick(&seed, sizeof changes));
+    }
+    assert_in_range(noticed, 100, 1900);
+}
+
+TEST(the_ring_keeps_the_last_calls_and_drops_one_that_is_taken_back) {
+    ledger_reader *reader = reader_new(memory);
+    call made = {.op = OP_BARRIER};
+    for (int i = 0; i < 3 * LEDGER_CALLS; i++) {
+        ledger_issue(stream, &made);
+        if (i % 1000 == 0)
+            reader_refresh(reader);
+    }
+    ledger_retract(stream, &made);
+    reader_refresh(reader);
+    const ledger_view *view = reader_view(reader);
+    assert_null(view_call(view, made.stream, made.position));
+    assert_non_null(view_call(view, made.stream, made.position - LEDGER_CALLS + 2));
+    assert_int_equal(view_stream(view, made.stream)->issued, made.position - 1);
+    reader_free(reader);
+}
+
+static int open_numbered(uint64_t number) {
+    call creation;
+    return ledger_open_group(&(group_description){.generation = number,
+                                                  .key = "",
+                                                  .label = "",
+                                                  .members = (int32_t[]){0},
+                                                  .size = 1,
+                                                  .is_member = true},
+                             &creation);
+}
+
+TEST(freed_groups_make_room_and_a_full_table_refuses) {
+    uint64_t number = 1;
+    for (; number < (uint64_t)5 * LEDGER_STREAMS; number++) {
+        int slot = open_numbered(number);
+        assert_in_range(slot, 0, 100);
+        ledger_close_group(slot);
+    }
+    int opened = 0;
+    while (open_numbered(number++) != NO_SLOT)
+        opened++;
+    assert_int_equal(opened, LEDGER_STREAMS - 3);
+    assert_int_equal(ledger_open_collectives(group, 9), NO_SLOT);
+    assert_true(memory->streams[group].flags & STREAM_PARTIAL);
+}
+
+int main(void) {
+    memory = write_sample_ledger(&group, &stream);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_reader_sees_what_was_written),
+        cmocka_unit_test(random_damage_never_harms_the_reader),
+        cmocka_unit_test(the_ring_keeps_the_last_calls_and_drops_one_that_is_taken_back),
+        cmocka_unit_test(freed_groups_make_room_and_a_full_table_refuses),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

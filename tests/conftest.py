@@ -1,0 +1,23 @@
+import os
+import sys
+
+import pytest
+from harness import Jobs
+
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    starter = Jobs(tmp_path)
+    yield starter
+    for job in starter.started:
+        job.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

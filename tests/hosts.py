@@ -1,0 +1,81 @@
+"""Three test hosts: network namespaces on a bridge of their own, or loopback without the rights."""
+
+import subprocess
+import uuid
+
+from harness import free_port
+
+SECRET = "a secret for the tests only"
+
+
+def sh(command):
+    return subprocess.run(command, shell=True, capture_output=True).returncode == 0
+
+
+class Hosts:
+    def __init__(self, jobs, count=3):
+        self.jobs, self.count, self.port = jobs, count, free_port()
+        self.prefix = f"instep-{uuid.uuid4().hex[:8]}"
+        self.names = [f"{self.prefix}-{index}" for index in range(count)]
+        self.switch = f"{self.prefix}-switch"
+        steps = [
+            f"ip netns add {self.switch}",
+            f"ip -n {self.switch} link add bridge0 up type bridge",
+        ]
+        for index, name in enumerate(self.names):
+            steps += [
+                f"ip netns add {name}",
+                f"ip -n {self.switch} link add port{index} up master bridge0 type veth peer name "
+                f"eth0 netns {name}",
+                f"ip -n {name} address add 10.77.0.{index + 1}/24 dev eth0",
+                f"ip -n {name} link set eth0 up",
+                f"ip -n {name} link set lo up",
+            ]
+        self.are_apart = sh(" && ".join(steps) + " && unshare -u true")
+        self.master = "10.77.0.1" if self.are_apart else "127.0.0.1"
+
+    def start(self, index, *command, env=None):
+        settings = {"INSTEP_SECRET": SECRET, **(env or {})}
+        if self.are_apart:
+            named = ["unshare", "-u", "sh", "-c", f'hostname node{index}; exec "$@"', "sh"]
+            command = ("ip", "netns", "exec", self.names[index], *named, *command)
+            settings["GLOO_SOCKET_IFNAME"] = "eth0"
+        return self.jobs.start(*command, folder=self.jobs.folder / f"host{index}", env=settings)
+
+    def place(self, index):
+        return [
+            "--nnodes",
+            self.count,
+            "--node-rank",
+            index,
+            "--master-addr",
+            self.master,
+            "--master-port",
+            self.port,
+        ]
+
+    def run(self, index, target, *options, ranks=1, env=None):
+        return self.start(
+            index,
+            "instep",
+            "run",
+            "-n",
+            ranks,
+            *self.place(index),
+            *options,
+            *self.jobs.script(target),
+            env=env,
+        )
+
+    def run_all(self, target, *options, **how):
+        """Host 0 starts last."""
+        return [self.run(index, target, *options, **how) for index in reversed(range(self.count))][
+            ::-1
+        ]
+
+    def set_link(self, index, state):
+        assert sh(f"ip -n {self.switch} link set port{index} {state}")
+
+    def close(self):
+        for name in (*self.names, self.switch):
+            sh(f"ip netns delete {name}")

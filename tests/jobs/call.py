@@ -1,0 +1,16 @@
+"""Runs one function of a file as a rank: call.py FILE FUNCTION. Prints DONE if it returns."""
+
+import importlib
+import os
+import sys
+
+import torch.distributed as dist
+
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+function = getattr(importlib.import_module(os.path.basename(sys.argv[1])[:-3]), sys.argv[2])
+if not function.__name__.startswith("raw_"):
+    dist.init_process_group("gloo")
+function(int(os.environ["RANK"]))
+if dist.is_initialized():
+    dist.destroy_process_group()
+os.write(1, b"DONE\n")

@@ -1,0 +1,218 @@
+"""Correct jobs that look suspicious."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+def harmless_differences(rank):
+    total = torch.ones(()) if rank else torch.ones(1, 1)
+    dist.all_reduce(total)
+    payload = torch.zeros(4, dtype=torch.uint8) if rank else torch.tensor([1.5])
+    dist.broadcast(payload, 0)
+    assert (total.item(), payload.view(torch.float32).item()) == (3, 1.5)
+    if rank < 2:
+        dist.recv(torch.ones(9), 0) if rank else dist.send(torch.ones(2), 1)
+    if rank == 1:  # refused for its arguments, and so never sent
+        with pytest.raises((RuntimeError, ValueError)):
+            dist.all_gather([torch.ones(1)], torch.ones(1))
+    dist.barrier()
+    alone, _ = dist.new_subgroups_by_enumeration([[0], [1, 2]])
+    dist.barrier(alone)
+    if rank < 2:
+        dist.barrier(dist.new_group([0, 1]))
+
+
+def async_in_opposite_orders(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    tensors, works = [torch.ones(3), torch.ones(300_000)], []
+    for index in (1, 0) if rank == 2 else (0, 1):
+        works.append(dist.all_reduce(tensors[index], group=groups[index], async_op=True))
+        time.sleep(0.7)
+    assert all(work.wait() for work in works)
+    assert all((tensor == 3).all() for tensor in tensors)
+
+
+def cycle_that_a_thread_breaks(rank):
+    first, second = dist.new_group(), dist.new_group()
+    if rank == 0:
+        helper = threading.Timer(2, dist.barrier, (second,))
+        helper.start()
+        dist.barrier(first)
+        helper.join()
+    else:
+        dist.barrier(second)
+        dist.barrier(first)
+
+
+def cycle_that_a_timeout_breaks(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(1), group=groups[rank == 0], async_op=True).wait(
+            timedelta(seconds=2)
+        )
+    dist.barrier()
+    os.write(1, b"DONE\n")
+    os._exit(0)  # the abandoned calls would keep Gloo's destructor waiting
+
+
+def listener_thread(rank):
+    if rank == 0:
+        listener = threading.Thread(target=lambda: [dist.recv(torch.ones(1)) for _ in range(2)])
+        listener.start()
+        time.sleep(1.5)
+    dist.barrier()
+    listener.join() if rank == 0 else dist.send(torch.ones(1), 0)
+    dist.barrier()
+
+
+def others_finish_early(rank):
+    dist.barrier()
+    time.sleep(2 * (rank == 0))
+
+
+def groups_come_and_go(rank):
+    for index in range(90):
+        local = index % 2 == 1
+        group = dist.new_group([0, 1, 2], use_local_synchronization=local and index < 3)
+        total = torch.ones(1 + index)
+        dist.all_reduce(total, group=group)
+        assert total[-1] == 3
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+
+def raw_initialises_again(rank):
+    store = dist.FileStore("store", 3)
+    for phase in range(3):
+        dist.init_process_group(
+            "gloo", store=dist.PrefixStore(str(phase), store), rank=rank, world_size=3
+        )
+        total = torch.ones(1 + phase)
+        dist.all_reduce(total)
+        assert total[-1] == 3
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(0.3 * rank)
+
+
+def forks_and_execs(rank):
+    for _ in torch.utils.data.DataLoader(range(8), num_workers=1, multiprocessing_context="fork"):
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+    subprocess.run([sys.executable, "-c", "raise SystemExit(3)"], check=False)
+    dist.barrier()
+    if rank == 1:
+        os.execv("/bin/sh", ["sh", "-c", "sleep 1; echo DONE"])
+
+
+def long_pause(rank):
+    import instep
+
+    with instep.long_pause("evaluating") if rank == 0 else contextlib.nullcontext():
+        time.sleep(7 * (rank == 0))
+    dist.barrier()
+
+
+def waits_for_a_file(rank):
+    """Rank 1 is the slow one until the test makes the file `go`."""
+    dist.barrier()
+    print("READY", os.getpid())
+    while rank == 1 and not os.path.exists("go"):
+        time.sleep(0.05)
+    total = torch.ones(1)
+    dist.all_reduce(total)  # <- waits_for_a_file
+    assert total == dist.get_world_size()
+
+
+def at_a_breakpoint(rank):
+    dist.barrier()
+    if rank == 1:
+        breakpoint()
+    dist.barrier()
+
+
+def saves_on_signal(rank):
+    import signal
+
+    def save(number, frame):
+        time.sleep(0.5)
+        print("SAVED", signal.Signals(number).name)
+        if number != signal.SIGUSR1:
+            os._exit(0)
+
+    loader = iter(
+        torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context="fork")
+    )
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, save)
+    print("READY", next(loader))
+    time.sleep(999)
+
+
+def trains_with_checkpoints(rank):
+    """Fails once, as FAIL says, and resumes. Prints its final weights."""
+    weights, first = (
+        torch.load(f"saved-{rank}") if os.path.exists(f"saved-{rank}") else (torch.ones(3), 0)
+    )
+    for index in range(first, 8):
+        is_first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        if (rank, index) == (dist.get_world_size() - 1, 5):
+            if os.environ.get("FAIL") == "always":
+                raise ValueError("a bug")
+            if os.environ.get("FAIL") == "once" and is_first_try:
+                os.kill(os.getpid(), 9)
+        gradient = (weights * (rank + 1) * (index + 1)).sin()
+        dist.all_reduce(gradient)
+        weights -= 0.1 * gradient
+        if index == 3:
+            torch.save((weights, index + 1), f"saved-{rank}")
+            dist.barrier()
+    print("WEIGHTS", weights.tolist())
+
+
+def raw_restarted_by_torchrun(rank):
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    store = dist.PrefixStore(attempt, dist.FileStore("store", -1))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    trains_with_checkpoints(rank)
+
+
+def corrupts_its_ledger(rank):
+    import ctypes
+
+    dist.barrier()
+    with open("/proc/self/maps") as maps:
+        start = next(int(line.split("-")[0], 16) for line in maps if "instep-ledger" in line)
+    if rank == 1:
+        ctypes.memset(start, 0xA5, 200_000)
+    time.sleep(1)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total == 3
+
+
+def raw_no_shared_memory(rank):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (65536, 65536))
+    dist.init_process_group("gloo")
+    total = torch.ones(1)
+    dist.all_reduce(total, group=dist.new_group())
+    assert total == 3
+
+
+def is_cut_off_twice(rank):
+    waits_for_a_file(rank)
+    dist.barrier()
+    print("SURVIVED")
+    while not os.path.exists("again"):
+        time.sleep(0.05)
+    dist.barrier()

@@ -1,0 +1,143 @@
+"""The apex names, and the parts behind them against torch or a plain formula."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from instep.apex import fp16_utils, larc, normalization, optimizers
+from torch import nn
+
+SCRIPT = """
+import argparse, torch, apex
+from apex import amp
+from apex.fp16_utils import *
+from apex.parallel import DistributedDataParallel as DDP
+from apex.parallel.LARC import LARC
+parser = argparse.ArgumentParser()
+for flag in ("--rank", "--world-size"):
+    parser.add_argument(flag, type=int)
+args = parser.parse_args()
+torch.distributed.init_process_group("gloo", rank=args.rank, world_size=args.world_size)
+net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+net.append(apex.normalization.FusedLayerNorm(4))
+net = apex.parallel.convert_syncbn_model(net)
+net, optimizer = amp.initialize(net, LARC(apex.optimizers.FusedAdam(net.parameters())), opt_level="O2")
+model = DDP(net, delay_allreduce=True)
+for step in range(20):
+    optimizer.zero_grad()
+    with amp.scale_loss(model(torch.randn(4, 4))[:, 0].mean(), optimizer) as loss:
+        loss.backward()
+    torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1)
+    optimizer.step()
+assert net[2].bias[0] < 0
+torch.distributed.destroy_process_group()
+print("TRAINED", to_python_float(net[2].bias[0].detach()))
+"""
+
+
+def test_an_apex_script_runs_unchanged(jobs, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    launcher = [sys.executable, "-m", "apex.parallel.multiproc", "train.py", "--world-size", "2"]
+    assert (
+        jobs.start("instep", "watch", "--apex", "--", *launcher).finish().out.count("TRAINED") == 2
+    )
+
+
+def test_an_installed_apex_keeps_its_modules(tmp_path):
+    (tmp_path / "apex").mkdir()
+    (tmp_path / "apex" / "__init__.py").touch()
+    (tmp_path / "apex" / "optimizers.py").write_text("FusedAdam = 'theirs'")
+    code = (
+        "import instep.apex, apex; print(apex.optimizers.FusedAdam, apex.amp.initialize.__module__)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+        == "theirs instep.amp.setup\n"
+    )
+
+
+def trained(make, steps=3):
+    torch.manual_seed(0)
+    net = nn.Linear(5, 3)
+    optimizer = make(net.parameters())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        net(torch.randn(4, 5)).square().sum().backward()
+        optimizer.step()
+    return list(net.parameters())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            lambda p: optimizers.FusedAdam(p, weight_decay=0.1),
+            lambda p: torch.optim.AdamW(p, weight_decay=0.1),
+        ),
+        (
+            lambda p: optimizers.FusedAdam(p, adam_w_mode=False, weight_decay=0.1),
+            lambda p: torch.optim.Adam(p, weight_decay=0.1),
+        ),
+        (
+            lambda p: optimizers.FusedSGD(p, 0.01, 0.9, 0, 0.1, True),
+            lambda p: torch.optim.SGD(p, 0.01, 0.9, 0, 0.1, True),
+        ),
+    ],
+)
+def test_fused_optimizers_match_torch(ours, theirs):
+    torch.testing.assert_close(trained(ours), trained(theirs))
+
+
+@pytest.mark.parametrize("name", ["lamb", "larc", "uncorrected"])
+def test_first_steps_follow_their_formulas(name):
+    w, g = torch.tensor([3.0, 4.0]), torch.tensor([0.6, -0.8])
+    weight = nn.Parameter(w.clone())
+    weight.grad = g.clone()
+    update = g.sign() + 0.01 * w
+    optimizer, expected = {
+        "lamb": (optimizers.FusedLAMB([weight], 0.1), w - 0.1 * 5 / update.norm() * update),
+        "larc": (
+            larc.LARC(torch.optim.SGD([weight], 1.0, weight_decay=0.2)),
+            w - 0.02 * 5 / 2 * (g + 0.2 * w),
+        ),
+        "uncorrected": (
+            optimizers.FusedAdam([weight], 0.1, False),
+            w - 0.1 * 0.1 / 0.001**0.5 * g.sign(),
+        ),
+    }[name]
+    optimizer.step()
+    torch.testing.assert_close(weight.detach(), expected)
+
+
+def test_norm_layers():
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(
+        normalization.FusedRMSNorm(8)(x), x / (x.square().mean(1, True) + 1e-5).sqrt()
+    )
+    torch.testing.assert_close(
+        normalization.FusedLayerNorm(8)(x.half()), nn.LayerNorm(8)(x).half(), atol=5e-3, rtol=0
+    )
+    assert normalization.MixedFusedLayerNorm(8).half()(x).dtype == torch.float16
+
+
+def test_fp16_optimizer_skips_overflows_and_then_follows_float32():
+    torch.manual_seed(0)
+    plain, x = nn.Linear(4, 1), torch.randn(8, 4)
+    net = fp16_utils.network_to_half(copy.deepcopy(plain))
+    optimizer = fp16_utils.FP16_Optimizer(
+        torch.optim.SGD(net.parameters(), 0.1), dynamic_loss_scale=True
+    )
+    for _ in range(32):
+        optimizer.zero_grad()
+        optimizer.backward(net(x).float().square().mean())
+        optimizer.step()
+        if not optimizer.overflow:
+            break
+    plain(x).square().mean().backward()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.loss_scale < 2**20
+    torch.testing.assert_close(
+        net[1].weight.float(), plain.weight - 0.1 * plain.weight.grad, atol=1e-3, rtol=0
+    )

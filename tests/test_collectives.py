@@ -1,0 +1,59 @@
+"""Shared memory gives right results, and frameworks give the same results as on Gloo."""
+
+import json
+import re
+
+import pytest
+import torch
+from harness import marked_line
+
+serves_reductions = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="this torch hides the reduce op, so reductions stay on Gloo"
+)
+
+
+@serves_reductions
+@pytest.mark.parametrize(
+    ("function", "ranks"),
+    [
+        ("reductions", 2),
+        ("reductions", 3),
+        ("every_form", 2),
+        ("every_form", 3),
+        ("works_and_futures", 2),
+        ("more_than_two_to_the_31", 2),
+        ("memory_is_bounded", 8),
+    ],
+)
+def test_shared_memory(jobs, function, ranks):
+    assert jobs.forked(f"collectives.py:{function}", ranks).finish().out.count("DONE") == ranks
+
+
+@serves_reductions
+def test_errors_need_no_supervisor(jobs):
+    from pathlib import Path
+
+    import instep
+
+    boot = str(Path(instep.__file__).with_name("_boot"))
+    env = {"PYTHONPATH": boot, "INSTEP_SUPERVISOR": "job/gone", "INSTEP_PROGRAM": "/bin/true"}
+    job = jobs.unsupervised("collectives.py:errors_without_a_supervisor", 2, env=env).finish()
+    assert "DONE" in job.out and job.err.count("the job is not watched") == 1
+
+
+def losses_of(job):
+    return json.loads(re.search(r"LOSSES (.*)", job.finish().out)[1])
+
+
+@serves_reductions
+def test_ddp_hooks_join_compile_fsdp_and_tensor_parallelism_match_gloo(jobs):
+    on_gloo = losses_of(jobs.unsupervised("frameworks.py:everything", 4))
+    job = jobs.forked("frameworks.py:everything", 4)
+    assert losses_of(job) == pytest.approx(on_gloo, rel=1e-4)
+    assert "instep" not in job.err
+
+
+def test_a_bug_under_fsdp_and_tensor_parallelism_is_found(jobs):
+    job = jobs.forked("frameworks.py:gathers_on_one_rank", 4).finish(70)
+    assert job.report["suspects"] == [0]
+    assert job.line_of(0) == marked_line("frameworks.py", "gathers_on_one_rank")

@@ -1,0 +1,75 @@
+"""The examples, and the C library as an outside project installs and uses it."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import JOBS, ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def percentage(job):
+    return float(re.search(r"accuracy.*: ([\d.]+)%", job.finish().out)[1])
+
+
+def test_the_digits_reach_95_percent_also_in_mixed_precision_and_the_bug_is_explained(jobs):
+    plain = percentage(jobs.run(EXAMPLES / "digits.py", 2))
+    assert plain >= 95
+    for level in ("O1", "O2"):
+        assert (
+            percentage(jobs.run(EXAMPLES / "digits.py", 2, args=["--opt-level", level]))
+            >= plain - 1
+        )
+    job = jobs.run(EXAMPLES / "digits.py", 2, args=["--bug"]).finish(70)
+    assert job.report["suspects"] == [0] and "`if rank == 0:`" in job.said
+
+
+def test_the_gan_learns(jobs):
+    assert (
+        float(jobs.run(EXAMPLES / "gan.py", 2).finish().out.split()[-1]) < 0.8
+    )  # it starts above 2
+
+
+def test_lightning_starts_its_own_ranks_and_saves_a_checkpoint(jobs):
+    pytest.importorskip("pytorch_lightning")
+    job = jobs.start("instep", "watch", "--", sys.executable, EXAMPLES / "lightning_digits.py")
+    assert percentage(job) >= 90 and list(job.folder.glob("checkpoints/*.ckpt"))
+
+
+def test_c_programs_build_against_the_installed_library_train_and_get_verdicts(jobs, tmp_path):
+    from sklearn.datasets import load_digits
+
+    def shell(command):
+        done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    shell(f"cmake -S '{ROOT}' -B build -G Ninja -DINSTEP_COMMAND=OFF -DCMAKE_INSTALL_LIBDIR=lib")
+    shell("cmake --build build && cmake --install build --prefix $PWD/prefix")
+    exported = [
+        line.split()[-1]
+        for line in shell("nm -D --defined-only prefix/lib/libinstep.so").splitlines()
+    ]
+    assert exported and all(name.startswith("instep_") for name in exported)
+    flags = "$(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs instep) -Wl,-rpath,$PWD/prefix/lib"
+    shell(f"cc -O2 -o digits '{EXAMPLES}/c/digits.c' {flags} -lm")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.20)\nproject(user C)\nfind_package(instep 0.1 REQUIRED)\n"
+        f'add_executable(faulty "{JOBS}/faulty.c")\ntarget_link_libraries(faulty instep::instep)\n'
+    )
+    shell("cmake -S . -B user -G Ninja -DCMAKE_PREFIX_PATH=$PWD/prefix && cmake --build user")
+    rows = zip(*load_digits(return_X_y=True), strict=True)
+    (tmp_path / "digits.txt").write_text("".join(f"{y} {' '.join(map(str, x))}\n" for x, y in rows))
+    run = ["instep", "run", "-n", "3", "--no-python"]
+    assert percentage(jobs.start(*run, "./digits", "digits.txt")) >= 95
+    lines = (JOBS / "faulty.c").read_text().splitlines()
+    for verdict, options, code in (
+        ("mismatch", [], 70),
+        ("deadlock", [], 70),
+        ("stall", ["--timeout", "3"], 75),
+    ):
+        job = jobs.start(*run, *options, "user/faulty", verdict).finish(code)
+        assert (job.report["verdict"], job.report["suspects"]) == (verdict, [2])
+        assert "instep_all_reduce" in lines[job.line_of(0) - 1]

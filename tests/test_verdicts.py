@@ -1,0 +1,235 @@
+"""Real faults get the right verdict, rank, line and advice; healthy jobs are left alone."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from harness import marked_line, until
+
+CODES = {"mismatch": 70, "deadlock": 70, "leak": 70, "stall": 75, "absent": 75, "transport": 75}
+
+# function, ranks, verdict, suspects, words in the report
+FAULTS = [
+    ("guarded_collective", 2, "mismatch", [0], "`if rank == 0 and index == 5:`"),
+    ("uneven_batches", 2, "mismatch", [1], "instep.data.lockstep"),
+    ("swallowed_exception", 3, "mismatch", [1], "swallowed by `except ZeroDivisionError:`"),
+    ("early_stop", 3, "mismatch", [1], "stopped early at `break`"),
+    ("evaluation_through_ddp", 3, "mismatch", [0], "model.module(...)"),
+    ("extra_call_shifts_the_rest", 2, "mismatch", [1], "fell out of step earlier, at call 6"),
+    ("collective_in_cleanup", 3, "mismatch", [2], "while handling an exception"),
+    ("other_dtype", 3, "mismatch", [1], "same dtype"),
+    ("other_dtype", 2, "mismatch", [], "does not settle"),
+    ("splits_disagree", 3, "mismatch", [], "output split"),
+    ("small_receive_buffer", 2, "mismatch", [], "at least as large"),
+    ("group_made_by_members_only", 3, "mismatch", [2], "also ranks that are not in it"),
+    ("opposite_groups", 3, "deadlock", [2], "different orders"),
+    ("everyone_receives", 3, "deadlock", [], "from any rank"),
+    ("tags_differ", 2, "deadlock", [], "with tag 1"),
+    ("waits_on_futures", 3, "deadlock", [2], "different orders"),
+    ("waits_on_functional", 3, "deadlock", [2], "different orders"),
+    ("leaks_groups", 2, "leak", [], "run out of file descriptors"),
+    ("key_never_set", 3, "stall", [1], "not proved"),
+    ("opens_a_pipe", 2, "stall", [1], "blocked opening"),
+    ("holds_the_gil", 2, "stall", [1], "busy on the CPU"),
+    ("is_stopped", 2, "stall", [1], "kill -CONT"),
+    ("chain_of_waits", 3, "stall", [2], "asleep"),
+    ("all_asleep", 2, "stall", [], "every rank has been idle"),
+    ("raw_world_too_large", 2, "absent", [2], "expects 3 ranks"),
+]
+ALSO_ON_GLOO = ("guarded_collective", "other_dtype", "waits_on_futures", "waits_on_functional")
+
+
+def check_report(job, verdict, suspects, mark=None):
+    job.finish(CODES.get(verdict))
+    assert (job.report["verdict"], job.report["suspects"]) == (verdict, suspects), job.err
+    if mark:
+        assert job.line_of(suspects[0] if suspects else 0) == marked_line(*mark), job.err
+
+
+def mark_of(function):
+    try:
+        return ("faults.py", function) if marked_line("faults.py", function) else None
+    except ValueError:
+        return None
+
+
+@pytest.mark.parametrize(
+    ("function", "ranks", "verdict", "suspects", "words", "route"),
+    [(*case, []) for case in FAULTS]
+    + [(*case, ["--no-shm"]) for case in FAULTS if case[0] in ALSO_ON_GLOO],
+)
+def test_fault(jobs, function, ranks, verdict, suspects, words, route):
+    timeout = ["--timeout", "3"] if CODES[verdict] == 75 else []
+    job = jobs.forked(f"faults.py:{function}", ranks, *timeout, *route)
+    check_report(job, verdict, suspects, mark_of(function))
+    assert words in job.said
+    assert sorted(rank for party in job.report["parties"] for rank in party["ranks"])[
+        :ranks
+    ] == list(range(ranks))
+
+
+@pytest.mark.parametrize(
+    ("function", "how", "suspect", "code", "words"),
+    [
+        ("killed", "run", 2, 137, "killed by SIGKILL"),
+        ("killed", "torchrun", 2, 137, "killed by SIGKILL"),
+        ("exits_with_code", "forked", 1, 7, "exited with code 7"),
+        ("uneven_batches_then_exit", "forked", 1, 70, "instep.data.lockstep"),
+        ("raises_but_lingers", "forked", 1, 1, "cannot exit"),
+        ("raw_leaves_before_init", "run", 1, 70, "must reach init_process_group"),
+    ],
+)
+def test_the_first_cause_is_blamed_and_not_its_victims(jobs, function, how, suspect, code, words):
+    job = getattr(jobs, how)(f"faults.py:{function}", 3)
+    check_report(job, "exited", [suspect], mark_of(function))
+    assert job.code == code and words in job.said
+    if function == "killed":
+        assert job.line_of(0) == marked_line("faults.py", "backward")
+
+
+@pytest.mark.parametrize("route", [[], ["--no-shm"]])
+def test_the_jobs_own_timeout_raises_and_the_report_names_the_cause(jobs, route):
+    job = jobs.forked("faults.py:own_timeout", 2, *route)
+    check_report(job, "stall", [1], ("faults.py", "own_timeout"))
+    assert "Timed out" in job.err
+
+
+@pytest.mark.parametrize("function", ["holds_the_gil", "is_stopped", "loader_is_stuck"])
+def test_stacks_come_without_py_spy(jobs, tmp_path, function):
+    # A copy of the command that has no py-spy beside it or in its PATH, as if ptrace were refused.
+    (tmp_path / "bin").mkdir()
+    shutil.copy(shutil.which("instep"), tmp_path / "bin")
+    env = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "PYTHON_EXEC": sys.executable}
+    job = jobs.forked(f"faults.py:{function}", 2, "--timeout", "3", env=env)
+    check_report(job, "stall", [1], ("faults.py", function))
+    threads = job.report["ranks"][1]["threads"]
+    assert threads[0]["native"]
+    if function == "loader_is_stuck":
+        assert (
+            "blocked on a lock, a queue or an event at "
+            f"faults.py:{marked_line('faults.py', 'worker')}" in job.said
+        )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "harmless_differences",
+        "async_in_opposite_orders",
+        "cycle_that_a_thread_breaks",
+        "cycle_that_a_timeout_breaks",
+        "listener_thread",
+        "others_finish_early",
+        "groups_come_and_go",
+        "raw_initialises_again",
+        "forks_and_execs",
+    ],
+)
+@pytest.mark.parametrize("route", [[], ["--no-shm"]])
+def test_healthy(jobs, function, route):
+    job = jobs.forked(f"healthy.py:{function}", 3, *route).finish()
+    assert job.out.count("DONE") == 3 and not job.report_path.exists()
+    assert ("notice" in job.err) <= function.startswith("cycle")
+
+
+def test_a_long_pause_stops_the_clock(jobs):
+    assert "instep" not in jobs.forked("healthy.py:long_pause", 2, "--timeout", "5").finish().err
+
+
+def test_a_suspended_job_carries_on(jobs):
+    job = jobs.forked("healthy.py:waits_for_a_file", 2, "--timeout", "5").await_output("READY", 2)
+    job.signal_all(signal.SIGSTOP)
+    time.sleep(6)
+    job.signal_all(signal.SIGCONT)
+    time.sleep(1)
+    (job.folder / "go").touch()
+    assert "instep" not in job.finish().err
+
+
+def test_a_rank_at_a_breakpoint_carries_on(jobs):
+    job = jobs.forked("healthy.py:at_a_breakpoint", 2, "--timeout", "4", stdin=subprocess.PIPE)
+    job.await_output("(Pdb)")
+    time.sleep(6)
+    job.process.communicate(b"continue\n")
+    assert "instep" not in job.finish().err
+
+
+def test_torchrun_may_restart_its_workers(jobs):
+    launcher = ["--max-restarts", "1"]
+    job = jobs.torchrun(
+        "healthy.py:raw_restarted_by_torchrun", 2, launcher=launcher, env={"FAIL": "once"}
+    )
+    assert job.finish().out.count("WEIGHTS") == 2
+
+
+def test_a_notice_and_the_status_describe_a_wait_and_end_nothing(jobs):
+    job = jobs.forked("healthy.py:waits_for_a_file", 2, "--notice-after", "2").await_output(
+        "READY", 2
+    )
+    job.await_output("rank 1 is asleep")
+
+    def status(*options):
+        return subprocess.check_output(
+            ["instep", "status", *options, str(job.process.pid)], text=True
+        )
+
+    waiter, _ = json.loads(status("--json"))["ranks"]
+    assert waiter["waits_for"] == [1] and waiter["waiting_share"] > 0
+    assert f"healthy.py:{marked_line('healthy.py', 'waits_for_a_file')}" in status()
+    assert "usually wait for rank 1" in status()
+    (job.folder / "go").touch()
+    assert job.finish().err.count("rank 1 is asleep") == 1
+
+
+def test_warn_reports_and_lets_the_job_finish(jobs):
+    job = jobs.forked(
+        "healthy.py:waits_for_a_file", 2, "--timeout", "2", "--on-fault", "stall=warn"
+    )
+    job.await_output("READY", 2).await_output("as --on-fault says")
+    (job.folder / "go").touch()
+    assert job.finish().report["verdict"] == "stall"
+
+
+def test_hold_keeps_the_ranks_for_a_debugger(jobs):
+    job = jobs.forked("faults.py:other_dtype", 3, "--on-fault", "hold").await_output(
+        "holding the job"
+    )
+    time.sleep(1)
+    assert len(job.processes()) == 5
+    job.process.terminate()
+    job.finish(70)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older releases have no Python backends")
+class TestQueuedEngine:
+    @pytest.mark.parametrize(
+        ("function", "verdict", "suspects"),
+        [
+            ("raw_mismatch", "mismatch", [1]),
+            ("raw_one_rank_leaves", "exited", [1]),
+            ("raw_one_rank_is_behind", "stall", [1]),
+            ("raw_never_completes", "transport", []),
+        ],
+    )
+    def test_fault(self, jobs, function, verdict, suspects):
+        job = jobs.forked(
+            f"queued.py:{function}", 3, *["--timeout", "4"] * (CODES.get(verdict) == 75)
+        )
+        check_report(job, verdict, suspects)
+        assert ("NCCL_PROTO=^LL" in job.err) == (verdict == "transport")
+
+    @pytest.mark.parametrize("function", ["raw_computes_for_long", "raw_opposite_orders"])
+    def test_issued_is_not_blocked(self, jobs, function):
+        job = jobs.forked(f"queued.py:{function}", 2, "--timeout", "6").finish()
+        assert "instep" not in job.err
+
+
+def test_a_rank_that_ignores_sigterm_is_killed(jobs):
+    job = jobs.forked("faults.py:ignores_sigterm", 2, "--timeout", "2", "--grace", "1")
+    until(job.report_path.exists)
+    check_report(job, "stall", [1])
