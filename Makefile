@@ -19,7 +19,7 @@ check = $(call build,$(1),-DINSTEP_TESTS=ON $(2)) && ctest --test-dir build/$(1)
 FUZZ_BUILD = $(call build,fuzz,-DINSTEP_FUZZ=ON -DCMAKE_C_COMPILER=clang -DINSTEP_SANITIZE=address$(COMMA)undefined -DCMAKE_BUILD_TYPE=RelWithDebInfo)
 COMMA := ,
 
-.PHONY: install demo test test-c test-python test-versions lint format fuzz bench soak dist clean test-tools
+.PHONY: install demo test test-c test-python lint format fuzz bench soak dist clean test-tools
 
 install: $(VENV)/.installed
 
@@ -55,10 +55,6 @@ endif
 
 test-python: install test-tools
 	pytest $(PYTEST_FLAGS)
-
-# The oldest torch on the oldest Python, and the newest of each, against one wheel.
-test-versions: dist
-	scripts/test-versions.sh
 
 lint: install test-tools
 	clang-format --dry-run --Werror $(C_FILES)

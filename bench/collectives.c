@@ -28,7 +28,7 @@ static const char *const names[] = {"all_reduce", "reduce",   "broadcast",      
                                     "barrier",    "local_add"};
 
 static int rank, size;
-static float *in, *out;
+static float *sent, *received;
 
 #ifdef WITH_MPI
 #include <mpi.h>
@@ -42,14 +42,17 @@ static bool start(void) {
 static int collective(kind what, int count, int root) {
     MPI_Comm world = MPI_COMM_WORLD;
     switch (what) {
-    case ALL_REDUCE: return MPI_Allreduce(MPI_IN_PLACE, out, count, MPI_FLOAT, MPI_SUM, world);
-    case REDUCE: return MPI_Reduce(in, out, count, MPI_FLOAT, MPI_SUM, root, world);
-    case BROADCAST: return MPI_Bcast(out, count, MPI_FLOAT, root, world);
-    case ALL_GATHER: return MPI_Allgather(in, count, MPI_FLOAT, out, count, MPI_FLOAT, world);
-    case GATHER: return MPI_Gather(in, count, MPI_FLOAT, out, count, MPI_FLOAT, root, world);
-    case SCATTER: return MPI_Scatter(in, count, MPI_FLOAT, out, count, MPI_FLOAT, root, world);
-    case REDUCE_SCATTER: return MPI_Reduce_scatter_block(in, out, count, MPI_FLOAT, MPI_SUM, world);
-    case ALL_TO_ALL: return MPI_Alltoall(in, count, MPI_FLOAT, out, count, MPI_FLOAT, world);
+    case ALL_REDUCE: return MPI_Allreduce(MPI_IN_PLACE, received, count, MPI_FLOAT, MPI_SUM, world);
+    case REDUCE: return MPI_Reduce(sent, received, count, MPI_FLOAT, MPI_SUM, root, world);
+    case BROADCAST: return MPI_Bcast(received, count, MPI_FLOAT, root, world);
+    case ALL_GATHER:
+        return MPI_Allgather(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, world);
+    case GATHER: return MPI_Gather(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, root, world);
+    case SCATTER:
+        return MPI_Scatter(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, root, world);
+    case REDUCE_SCATTER:
+        return MPI_Reduce_scatter_block(sent, received, count, MPI_FLOAT, MPI_SUM, world);
+    case ALL_TO_ALL: return MPI_Alltoall(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, world);
     default: return MPI_Barrier(world);
     }
 }
@@ -78,15 +81,16 @@ static bool start(void) {
 static int collective(kind what, int count, int root) {
     size_t n = (size_t)count;
     switch (what) {
-    case ALL_REDUCE: return instep_all_reduce(world, out, out, n, INSTEP_FLOAT32, INSTEP_SUM);
-    case REDUCE: return instep_reduce(world, in, out, n, INSTEP_FLOAT32, INSTEP_SUM, root);
-    case BROADCAST: return instep_broadcast(world, out, n, INSTEP_FLOAT32, root);
-    case ALL_GATHER: return instep_all_gather(world, in, out, n, INSTEP_FLOAT32);
-    case GATHER: return instep_gather(world, in, out, n, INSTEP_FLOAT32, root);
-    case SCATTER: return instep_scatter(world, in, out, n, INSTEP_FLOAT32, root);
+    case ALL_REDUCE:
+        return instep_all_reduce(world, received, received, n, INSTEP_FLOAT32, INSTEP_SUM);
+    case REDUCE: return instep_reduce(world, sent, received, n, INSTEP_FLOAT32, INSTEP_SUM, root);
+    case BROADCAST: return instep_broadcast(world, received, n, INSTEP_FLOAT32, root);
+    case ALL_GATHER: return instep_all_gather(world, sent, received, n, INSTEP_FLOAT32);
+    case GATHER: return instep_gather(world, sent, received, n, INSTEP_FLOAT32, root);
+    case SCATTER: return instep_scatter(world, sent, received, n, INSTEP_FLOAT32, root);
     case REDUCE_SCATTER:
-        return instep_reduce_scatter(world, in, out, n, INSTEP_FLOAT32, INSTEP_SUM);
-    case ALL_TO_ALL: return instep_all_to_all(world, in, out, n, INSTEP_FLOAT32);
+        return instep_reduce_scatter(world, sent, received, n, INSTEP_FLOAT32, INSTEP_SUM);
+    case ALL_TO_ALL: return instep_all_to_all(world, sent, received, n, INSTEP_FLOAT32);
     default: return instep_barrier(world);
     }
 }
@@ -116,8 +120,8 @@ static double time_batch(kind what, int count, int calls) {
     int failed = collective(BARRIER, 0, 0);
     clock_gettime(CLOCK_MONOTONIC, &from);
     for (int i = 0; i < calls; i++)
-        failed |=
-            what == LOCAL_ADD ? add_locally(out, in, count) : collective(what, count, i % size);
+        failed |= what == LOCAL_ADD ? add_locally(received, sent, count)
+                                    : collective(what, count, i % size);
     clock_gettime(CLOCK_MONOTONIC, &to);
     if (failed)
         exit(1);
@@ -147,13 +151,13 @@ int main(int count, char **arguments) {
     if (!start())
         return 1;
     size_t room = (size_t)size * MOST_BYTES;
-    in = aligned_alloc(4096, room);
-    out = aligned_alloc(4096, room);
-    if (!in || !out)
+    sent = aligned_alloc(4096, room);
+    received = aligned_alloc(4096, room);
+    if (!sent || !received)
         return 1;
     /* Written, so that each page is its own; zeros stay finite however often they are summed. */
-    explicit_bzero(in, room);
-    explicit_bzero(out, room);
+    explicit_bzero(sent, room);
+    explicit_bzero(received, room);
     for (int what = 0; what < KINDS; what++)
         for (size_t i = 0; i < (what == BARRIER ? 1 : sizeof sizes / sizeof *sizes); i++)
             if (count < 2 || strstr(arguments[1], names[what]))

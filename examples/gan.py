@@ -13,17 +13,21 @@ from torch import nn
 CENTRE = torch.tensor([2.0, -1.0])
 
 
-def build(inputs, outputs):
-    return nn.Sequential(
-        nn.Linear(inputs, 32), nn.BatchNorm1d(32), nn.LeakyReLU(0.2), nn.Linear(32, outputs)
-    )
+def build(inputs, outputs, norm):
+    return nn.Sequential(nn.Linear(inputs, 32), norm(32), nn.LeakyReLU(0.2), nn.Linear(32, outputs))
 
 
 def main():
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
-    nets = [parallel.convert_syncbn_model(net) for net in (build(4, 2), build(2, 1))]
-    optimizers = [torch.optim.Adam(net.parameters(), 5e-3, (0.5, 0.9)) for net in nets]
+    nets = [
+        parallel.convert_syncbn_model(net)
+        for net in (build(4, 2, nn.BatchNorm1d), build(2, 1, nn.Identity))
+    ]
+    optimizers = [
+        torch.optim.Adam(net.parameters(), lr, (0.0, 0.9))
+        for net, lr in zip(nets, (3e-3, 2e-2), strict=True)
+    ]
     nets, optimizers = amp.initialize(nets, optimizers, opt_level="O2", num_losses=2, verbosity=0)
     generator, critic = map(parallel.DistributedDataParallel, nets)
 
@@ -33,20 +37,19 @@ def main():
             scaled_loss.backward()
         optimizers[index].step()
 
-    def advantage(real, fake):
-        scores = critic(
-            torch.cat([real, fake])
-        )  # in one batch, so that batch norm keeps them apart
-        return scores[: len(real)].mean() - scores[len(real) :].mean()
-
     for _ in range(300):
         real = CENTRE + 0.3 * torch.randn(32, 2)
         with torch.no_grad():
             fake = generator(torch.randn(32, 4))
         between = real.lerp(fake, torch.rand(32, 1)).requires_grad_()
         (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
-        learn((slope.norm(dim=1) - 1).square().mean() - advantage(real, fake), 1)
-        learn(advantage(real, generator(torch.randn(32, 4))), 0)
+        learn(
+            (slope.norm(dim=1) - 1).relu().square().mean()
+            + critic(fake).mean()
+            - critic(real).mean(),
+            1,
+        )
+        learn(-critic(generator(torch.randn(32, 4))).mean(), 0)
 
     if dist.get_rank() == 0:
         with torch.no_grad():

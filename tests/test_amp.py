@@ -328,9 +328,6 @@ def test_data_parallel_replicas_give_the_gradients_of_their_shares(level):
 def test_everything_stays_on_the_device_of_the_tensor_that_it_serves(level):
     with FakeTensorMode():
         net = nn.Linear(4, 1, device="meta:1")
-        net._apply = lambda cast, recurse: net._parameters.update(
-            {k: nn.Parameter(cast(v)) for k, v in net._parameters.items()}
-        )
         net, optimizer = amp.initialize(
             net, torch.optim.SGD(net.parameters(), 0.1), opt_level=level, loss_scale="dynamic"
         )

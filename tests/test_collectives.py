@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import marked_line
 
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # with one, the PowerSGD hook takes every tensor to be on it
 serves_reductions = pytest.mark.skipif(
     torch.__version__ < "2.8", reason="this torch hides the reduce op, so reductions stay on Gloo"
 )
@@ -47,8 +48,8 @@ def losses_of(job):
 
 @serves_reductions
 def test_ddp_hooks_join_compile_fsdp_and_tensor_parallelism_match_gloo(jobs):
-    on_gloo = losses_of(jobs.unsupervised("frameworks.py:everything", 4))
-    job = jobs.forked("frameworks.py:everything", 4)
+    on_gloo = losses_of(jobs.unsupervised("frameworks.py:everything", 4, env=NO_GPU))
+    job = jobs.forked("frameworks.py:everything", 4, env=NO_GPU)
     assert losses_of(job) == pytest.approx(on_gloo, rel=1e-4)
     assert "instep" not in job.err
 

@@ -12,7 +12,7 @@ static bool read_members(group_object *self, PyObject *members) {
         PyErr_NoMemory();
     for (Py_ssize_t i = 0; self->members && i < size; i++)
         self->members[self->size++] = (int32_t)PyLong_AsLong(PyList_GetItem(members, i));
-    return !PyErr_Occurred();
+    return self->members && !PyErr_Occurred();
 }
 
 static PyObject *group_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {

@@ -86,14 +86,16 @@ int command_manual(request *asked, char **arguments) {
 static void print_bash_completion(void) {
     printf("_instep() {\n    local words=\"--help --version");
     for (const command *about = commands; about < commands + command_count; about++)
-        printf(about->summary ? " %s" : "", about->name);
+        if (about->summary)
+            printf(" %s", about->name);
     printf("\" typed=${COMP_WORDS[COMP_CWORD]}\n    if [ \"$COMP_CWORD\" -gt 1 ]; then\n"
            "        [[ $typed == -* ]] || return 0\n        case ${COMP_WORDS[1]} in\n");
     for (const command *about = commands; about < commands + command_count && about->summary;
          about++) {
         printf("        %s) words=\"", about->name);
         for (const flag *option = flags; option < flags + flag_count; option++)
-            printf(is_listed(option, about) ? " --%s" : "", option->name);
+            if (is_listed(option, about))
+                printf(" --%s", option->name);
         puts("\" ;;");
     }
     puts("        esac\n    fi\n    COMPREPLY=($(compgen -W \"$words\" -- "

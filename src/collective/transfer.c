@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "base/util.h"
 
-/* Measured with bench/collectives.c; docs/architecture.md says how. */
+/* Tuned with bench/collectives.c. */
 enum {
     DIRECT_MOST_BYTES = 32 << 10, /* times members: below it, each member folds all of the data */
     PIECE_LEAST_BYTES = 16 << 10,
@@ -27,8 +27,13 @@ static span window(span whole, size_t offset, size_t bytes) {
     return (span){whole.data + offset, MIN(bytes, whole.bytes - offset)};
 }
 
+static size_t elements_in(const transfer *self, span part) {
+    size_t size = dtype_size(self->dtype);
+    return size ? part.bytes / size : 0;
+}
+
 static void copy_to(span to, const char *from) {
-    if (to.bytes && to.data != from)
+    if (to.bytes && to.data && from && to.data != from)
         memmove(to.data, from, to.bytes);
 }
 
@@ -227,7 +232,7 @@ static void drain_reduction(const transfer *self, const team *members) {
     for (int m = 0; m < members->size; m++)
         inputs[m] = m == me ? own.data : piece_in_slot(self, members, m, me, self->piece);
     fold_exactly(self->fold, this_round(self, *self->out).data, inputs, members->size,
-                 own.bytes / dtype_size(self->dtype));
+                 elements_in(self, own));
 }
 
 /* Each sender cut its parts by its own longest, which its signature gave in the first round. */
@@ -295,8 +300,7 @@ static void drain_sliced(const transfer *self, const team *members) {
             inputs[m] = m == me ? own.data : slice_in_slot(self, members, m, me, members->round);
         /* The next slot is free: all have published this round, so all have read the last one. */
         char *folded = slice_in_slot(self, members, me, me, members->round + 1);
-        fold_exactly(self->fold, folded, inputs, members->size,
-                     own.bytes / dtype_size(self->dtype));
+        fold_exactly(self->fold, folded, inputs, members->size, elements_in(self, own));
         if (wants_result)
             copy_to(slice_of(self, members, *self->out, self->step, me), folded);
     }

@@ -11,6 +11,7 @@ typedef struct {
     status_record status;
     map interned, stream_slots;
     uint32_t arena_used, channel_count;
+    uint32_t stream_count; /* a stray write to the shared copy must not send a loop out of bounds */
     /* Closed streams, oldest first. They stay readable a while, for a peer that is behind. */
     uint16_t closed[LEDGER_STREAMS];
     uint32_t closed_first, closed_count;

@@ -10,7 +10,7 @@ static const char *installed_part(const char *file) {
 }
 
 static bool is_standard_library(const char *file) {
-    bool notebook_cell = starts_with(file, "<ipython-input");
+    bool notebook_cell = starts_with(file, "<ipython-input") || strcmp(file, "<dynamic-code>") == 0;
     return (file[0] == '<' && !notebook_cell) ||
            (strstr(file, "/lib/python3") && !installed_part(file)) ||
            (strstr(file, "/lib64/python3") && !installed_part(file));

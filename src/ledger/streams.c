@@ -38,15 +38,15 @@ static void compact_index(ledger *memory) {
     if (own.stream_slots.count < (size_t)2 * LEDGER_STREAMS)
         return;
     map_free(&own.stream_slots);
-    for (uint32_t i = 0; i < memory->stream_count; i++)
+    for (uint32_t i = 0; i < own.stream_count; i++)
         if (!(memory->streams[i].flags & STREAM_CLOSED))
             index_slot(memory, i);
 }
 
-static int take_slot(const ledger *memory) {
-    bool full = memory->stream_count == LEDGER_STREAMS;
+static int take_slot(void) {
+    bool full = own.stream_count == LEDGER_STREAMS;
     if (own.closed_count <= (full ? 0 : CLOSED_KEPT))
-        return full ? NO_SLOT : (int)memory->stream_count;
+        return full ? NO_SLOT : (int)own.stream_count;
     own.closed_count--;
     return own.closed[own.closed_first++ % LEDGER_STREAMS];
 }
@@ -56,7 +56,7 @@ static int open_stream(ledger *memory, const stream_record *record) {
     int index = find_open(memory, record->id);
     if (index != NO_SLOT || (is_channel(record->kind) && own.channel_count == LEDGER_CHANNELS))
         return index;
-    index = take_slot(memory);
+    index = take_slot();
     if (index == NO_SLOT)
         return NO_SLOT;
     stream_slot *slot = &memory->streams[index];
@@ -67,7 +67,8 @@ static int open_stream(ledger *memory, const stream_record *record) {
     slot->flags = 0;
     slot->failed_ns = 0;
     record_update(&slot->version, &slot->record, record, sizeof *record);
-    memory->stream_count = MAX(memory->stream_count, (uint32_t)index + 1);
+    own.stream_count = MAX(own.stream_count, (uint32_t)index + 1);
+    memory->stream_count = own.stream_count;
     own.channel_count += is_channel(record->kind);
     compact_index(memory);
     index_slot(memory, (uint32_t)index);
@@ -130,7 +131,7 @@ void ledger_close_group(int group) {
     if (!owner)
         return;
     pthread_mutex_lock(&own_lock);
-    for (uint32_t i = 0; i < memory->stream_count; i++) {
+    for (uint32_t i = 0; i < own.stream_count; i++) {
         stream_slot *slot = &memory->streams[i];
         if (slot->record.group != owner->record.id || (slot->flags & STREAM_CLOSED))
             continue;

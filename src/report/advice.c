@@ -316,7 +316,7 @@ static void advise_on_divergence(json_t *sentences, const scene *at, rule *fallb
         apply(sentences, on_skipped_batch, at))
         return;
     bool is_hidden = apply(sentences, on_hidden_collective, at);
-    if (apply(sentences, on_cycle, at))
+    if (!is_hidden && apply(sentences, on_cycle, at))
         return;
     if (!apply(sentences, on_rank_guard, at) && !is_hidden && !apply(sentences, on_gradients, at) &&
         !apply(sentences, on_loop_length, at))

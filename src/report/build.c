@@ -120,7 +120,7 @@ static json_t *party_json(builder *self, const party *who) {
         json_object_set_new(
             entry, "waits_for",
             ranks_json(part->awaited, MIN(part->awaited_count, (size_t)MOST_AWAITED)));
-        if (part->wait->failed_ns && part->call->op != OP_STORE)
+        if (part->wait->failed_ns && part->call && part->call->op != OP_STORE)
             put_string(entry, "error", part->wait->detail);
     }
     bool on_one_stream = found->verdict == VERDICT_MISMATCH && part->call && !part->wait;

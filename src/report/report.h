@@ -27,7 +27,7 @@ void report_render_html(text *out, const json_t *report);
 /* Makes the folder and checks that it can be written. */
 instep_status report_prepare_folder(const char *folder);
 /* Writes report.json, .txt and .html, each whole or not at all. Earlier ones get a number. */
-instep_status report_save(const char *folder, const json_t *report);
+instep_status report_save(const char *path, const json_t *report);
 /* `path` is a report's folder or its JSON file. */
 instep_status report_load(const char *path, json_t **report);
 instep_status report_parse(const char *bytes, size_t size, json_t **report);

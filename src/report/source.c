@@ -121,7 +121,7 @@ source_line source_rank_guard(sources *cache, const call_stack *stack) {
 static source_line search_loop(sources *cache, const frame *at, const char *keyword,
                                bool *is_in_loop) {
     const source_file *file = load(cache, at->file);
-    int head = enclosing(file, at->line);
+    int head = file->lines ? enclosing(file, at->line) : 0;
     while (head && !begins_with_word(file->lines[head - 1], "for") &&
            !begins_with_word(file->lines[head - 1], "while"))
         head = begins_with_word(file->lines[head - 1], "def") ? 0 : enclosing(file, head);

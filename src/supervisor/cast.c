@@ -106,11 +106,11 @@ uint32_t cast_flags(const roster *self, const cast *of) {
 static void merge_child(rank_state *rank, const rank_state *started, bool *any_failed) {
     bool failed = started->presence == RANK_ENDED && started->exit_code != 0;
     *any_failed |= failed;
-    if (rank->presence < RANK_ALIVE) {
+    /* The script may go on to start the real one. */
+    bool may_go_on = rank->presence == RANK_ENDED && started->presence != RANK_ENDED &&
+                     rank->process != started->process && !(rank->view->flags & RANK_JOINING);
+    if (rank->presence < RANK_ALIVE || may_go_on) {
         *rank = *started;
-    } else if (rank->process != started->process && !(rank->view->flags & RANK_JOINING) &&
-               started->presence != RANK_ENDED && rank->presence == RANK_ENDED) {
-        *rank = *started; /* the script may go on to start the real one */
     } else if (failed && !rank_has_failed(rank)) {
         rank->presence = RANK_ENDED;
         rank->ended_ns = started->ended_ns;

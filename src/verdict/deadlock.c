@@ -199,7 +199,8 @@ static bool report_cycle(search *self) {
     finding *found = judge->found;
     const graph *waits = self->waits;
     uint64_t *classes = POOL_NEW(judge->memory, uint64_t, (size_t)judge->job->size);
-    if (!classes ||
+    bool *in_cycle = POOL_NEW(judge->memory, bool, waits->gate_count);
+    if (!classes || !in_cycle ||
         !declare(judge, VERDICT_DEADLOCK, self->for_proof ? BASIS_PROVED : BASIS_SUSPECTED))
         return false;
     found->awaited_are_idle = true;
@@ -209,6 +210,7 @@ static bool report_cycle(search *self) {
         if (!self->stuck[r] || !blocks(self, held))
             continue;
         note_timing(judge, held);
+        in_cycle[held->gate] = true;
         if (!classes[r] || held->wait->thread == judge->job->ranks[r].process) {
             give_role(judge, r, held->wait, &waits->gates[held->gate]);
             classes[r] = hash_mix(0, held->gate);
@@ -221,6 +223,14 @@ static bool report_cycle(search *self) {
         found->nuance = doubt                      ? doubt
                         : !found->nuance && unsure ? NUANCE_OTHER_THREADS
                                                    : found->nuance;
+    }
+    /* Ranks outside the cycle still count for the majority, if they wait where part of it does. */
+    for (size_t h = 0; h < waits->hold_count; h++) {
+        const hold *held = &waits->holds[h];
+        if (!classes[held->rank] && in_cycle[held->gate]) {
+            give_role(judge, held->rank, held->wait, &waits->gates[held->gate]);
+            classes[held->rank] = hash_mix(0, held->gate);
+        }
     }
     /* Calls queued in opposite orders often do complete, so that alone is not worth a notice. */
     if (found->nuance == NUANCE_QUEUED)

@@ -13,6 +13,11 @@ import torch
 import torch.distributed as dist
 
 
+def say(*words):
+    """In one write, so that the ranks' lines stay whole."""
+    os.write(1, " ".join(map(str, words)).encode() + b"\n")
+
+
 def harmless_differences(rank):
     total = torch.ones(()) if rank else torch.ones(1, 1)
     dist.all_reduce(total)
@@ -124,7 +129,7 @@ def long_pause(rank):
 def waits_for_a_file(rank):
     """Rank 1 is the slow one until the test makes the file `go`."""
     dist.barrier()
-    print("READY", os.getpid())
+    say("READY", os.getpid())
     while rank == 1 and not os.path.exists("go"):
         time.sleep(0.05)
     total = torch.ones(1)
@@ -144,16 +149,22 @@ def saves_on_signal(rank):
 
     def save(number, frame):
         time.sleep(0.5)
-        print("SAVED", signal.Signals(number).name)
+        say("SAVED", signal.Signals(number).name)
         if number != signal.SIGUSR1:
             os._exit(0)
 
-    loader = iter(
-        torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context="fork")
-    )
+    def ignore_sigterm(worker):  # torchrun signals a rank's whole process group
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    workers = {
+        "num_workers": 1,
+        "multiprocessing_context": "fork",
+        "worker_init_fn": ignore_sigterm,
+    }
+    loader = iter(torch.utils.data.DataLoader(range(99), **workers))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, save)
-    print("READY", next(loader))
+    say("READY", next(loader))
     time.sleep(999)
 
 
@@ -175,7 +186,7 @@ def trains_with_checkpoints(rank):
         if index == 3:
             torch.save((weights, index + 1), f"saved-{rank}")
             dist.barrier()
-    print("WEIGHTS", weights.tolist())
+    say("WEIGHTS", weights.tolist())
 
 
 def raw_restarted_by_torchrun(rank):
@@ -212,7 +223,7 @@ def raw_no_shared_memory(rank):
 def is_cut_off_twice(rank):
     waits_for_a_file(rank)
     dist.barrier()
-    print("SURVIVED")
+    say("SURVIVED")
     while not os.path.exists("again"):
         time.sleep(0.05)
     dist.barrier()

@@ -8,7 +8,7 @@ SPAWN = """
 import instep, torch, torch.distributed as dist
 factor = 6
 def work(rank, is_faulty):
-    print("hello from", rank)
+    print(f"hello from {rank}")
     total = torch.ones(1 + rank * is_faulty) * factor
     dist.all_reduce(total)
     return rank, total.item()

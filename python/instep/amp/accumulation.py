@@ -42,7 +42,6 @@ def is_unsynced(parameters: list[Tensor]) -> bool:
     return False
 
 
-def note_backward(parameters: list[Tensor]) -> None:
-    for wrapper, flags in list(_wrappers.items()):
-        if flags[0] and not set(parameters).isdisjoint(wrapper.parameters()):
-            flags[0] = False
+def note_backward() -> None:
+    for flags in list(_wrappers.values()):
+        flags[0] = False

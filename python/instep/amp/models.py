@@ -13,17 +13,22 @@ from instep._trees import map_leaves
 from instep.amp.state import HALF_TYPES
 
 
+def cast_own_weights(module: nn.Module, dtype: torch.dtype) -> None:
+    """In place, so that optimizers keep their parameters. Submodules are left alone."""
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        if tensor.is_floating_point() and tensor.dtype != dtype:
+            gradient, tensor.grad = tensor.grad, None
+            tensor.data = tensor.data.to(dtype)
+            tensor.grad = None if gradient is None else gradient.to(dtype)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
+
+
 def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batchnorm_fp32: bool) -> None:
     for module in model.modules():
-        if not (
-            keep_batchnorm_fp32
-            and isinstance(module, nn.modules.batchnorm._BatchNorm)
-            and module.affine
-        ):
-            module._apply(
-                lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor,
-                recurse=False,
-            )
+        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine
+        if not (keep_batchnorm_fp32 and is_norm):
+            cast_own_weights(module, dtype)
 
 
 def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

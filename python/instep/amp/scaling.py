@@ -151,7 +151,7 @@ def scale_loss(
         raise
     finally:
         casts.clear_cache()
-        accumulation.note_backward(parameters)
+        accumulation.note_backward()
     if not is_delayed:
         with casts.disable_casts():
             culprit = _unscale(shares, scale)

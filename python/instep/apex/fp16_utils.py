@@ -28,6 +28,7 @@ __all__ = [
 ]
 
 clip_grad_norm = nn.utils.clip_grad_norm_
+convert_module = models.cast_own_weights
 to_python_float = float
 
 
@@ -41,12 +42,6 @@ def BN_convert_float(module: nn.Module) -> nn.Module:  # noqa: N802
         if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine:
             part.float()
     return module
-
-
-def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
-    module._apply(
-        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, recurse=False
-    )
 
 
 def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:

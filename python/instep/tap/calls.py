@@ -8,6 +8,7 @@ the dispatcher. The route depends only on what all ranks must agree on anyway.
 from __future__ import annotations
 
 import sys
+import threading
 from typing import Any
 
 import torch
@@ -57,8 +58,8 @@ def _facts(shape: Shape, tensor: Tensor | None, count: int, reduce: int, peer: i
     flags, site = shape.flags, 0
     if Backward.depth and _C._current_graph_task_id() != -1:
         flags |= _native.CALL_GRADIENTS
-        if not thread.in_method and sys._getframe(2).f_back is None:  # a thread of autograd's
-            site = Backward.site
+        if not thread.in_method and threading.get_ident() != Backward.caller:
+            site = Backward.site  # a device's autograd thread has no stack of the user's
     if tensor is None:
         return (shape.op, _native.DTYPE_OTHER, 0, 0, (), -1, 0, peer, flags, site)
     dtype = (

@@ -45,6 +45,7 @@ class Backward:
 
     depth = 0
     site = 0
+    caller = 0  # the thread that began it
     under_ddp = False
     calls: dict[int, list[Issued]] = {}  # noqa: RUF012 (by graph task)
     open_waits: list[int] = []  # noqa: RUF012
@@ -256,7 +257,7 @@ def note_gradient_call(issued: Issued) -> None:
 def _run_backward(original: Function) -> Function:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         if not Backward.depth and rank.joined:
-            Backward.site = _native.site()
+            Backward.site, Backward.caller = _native.site(), threading.get_ident()
             if kwargs.get("accumulate_grad"):
                 _native.count(_native.COUNT_BACKWARD)
         Backward.depth += 1
