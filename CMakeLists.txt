@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(instep VERSION 0.1.0 LANGUAGES C)
 
 option(INSTEP_COMMAND "Build the instep command (needs Jansson, libdw, ZeroMQ and libsodium)" ON)
+option(INSTEP_MPI "Let C programs span hosts; libinstep then needs MPI" OFF)
 option(INSTEP_TESTS "Build the C tests (needs cmocka)" OFF)
 option(INSTEP_BENCH "Build the C benchmarks" OFF)
 option(INSTEP_FUZZ "Build the fuzz targets (needs clang)" OFF)
@@ -36,7 +37,8 @@ find_package(Threads REQUIRED)
 
 # What is loaded into users' processes.
 file(GLOB core_sources CONFIGURE_DEPENDS
-     src/base/*.c src/kernel/*.c src/ledger/*.c src/collective/*.c src/train/*.c)
+     src/base/*.c src/kernel/*.c src/ledger/*.c src/collective/*.c src/collective/bridge/*.c
+     src/train/*.c)
 add_library(instep_objects OBJECT ${core_sources})
 target_include_directories(instep_objects PUBLIC include src)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -55,6 +57,13 @@ target_link_libraries(instep PRIVATE Threads::Threads m)
 # nodelete: it registers handlers for fork and exit, which must outlive a dlclose.
 target_link_options(instep PRIVATE -Wl,-z,nodelete)
 set_target_properties(instep PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+if(INSTEP_MPI)
+  find_package(MPI 3.0 REQUIRED COMPONENTS C)
+  target_sources(instep PRIVATE src/mpi/engine.c)
+  target_include_directories(instep PRIVATE src)
+  target_link_libraries(instep PRIVATE MPI::MPI_C)
+endif()
 
 if(INSTEP_COMMAND)
   include(cmake/Command.cmake)

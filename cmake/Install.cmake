@@ -1,7 +1,10 @@
 include(CMakePackageConfigHelpers)
 
 install(TARGETS instep EXPORT instep)
-install(DIRECTORY include/instep TYPE INCLUDE)
+install(DIRECTORY include/instep TYPE INCLUDE PATTERN mpi.h EXCLUDE)
+if(INSTEP_MPI)
+  install(FILES include/instep/mpi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/instep)
+endif()
 install(EXPORT instep FILE instepConfig.cmake NAMESPACE instep:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/instep)
 write_basic_package_version_file(instepConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/instepConfigVersion.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/instep)

@@ -23,25 +23,45 @@ uint32_t site_record(instep_site where) {
     return ledger_stack(&only, 1);
 }
 
-static instep_status meet(instep_group *group, const call *creation) {
+/* Where a group's engine comes from, if it may be on several hosts. */
+typedef struct {
+    const engine *parent;
+    const int *ranks;
+} engine_source;
+
+static instep_status join_on_this_host(instep_group *group, team *members) {
     team_offer offer;
-    team members;
     instep_status status = offer_make(&offer, group->key, group->rank, group->size);
-    if (status)
-        return status;
+    return status ? status : team_join(members, &offer, false, group->timeout_ns);
+}
+
+static instep_status join_across_hosts(instep_group *group, team *members, bridge **across,
+                                       engine_source source) {
+    engine link;
+    instep_status status =
+        source.parent->subgroup(source.parent->context, source.ranks, group->size, &link);
+    return status ? status
+                  : bridge_form(across, members, &group->key, link, this_host_id(), false,
+                                group->timeout_ns);
+}
+
+static instep_status meet(instep_group *group, const call *creation, engine_source source) {
+    team members;
+    bridge *across = NULL;
     int wait = ledger_wait_begin(creation, 0, seconds_of(group->timeout_ns), 0);
-    status = team_join(&members, &offer, false, group->timeout_ns);
+    instep_status status = source.parent ? join_across_hosts(group, &members, &across, source)
+                                         : join_on_this_host(group, &members);
     ledger_wait_end(wait, status ? instep_last_error() : NULL);
     if (status)
         return status;
     ledger_flag_stream(group->slot, STREAM_MET);
-    queue_open(&group->queue, &members, ledger_open_collectives(group->slot, 0));
+    queue_open(&group->queue, &members, across, ledger_open_collectives(group->slot, 0));
     return INSTEP_OK;
 }
 
 /* Takes over `members`. `plan` has all but the group's slot, size and members. */
 static instep_status open_group(instep_group plan, group_description description, int32_t *members,
-                                instep_group **made) {
+                                engine_source source, instep_group **made) {
     description.members = members;
     description.generation = plan.generation;
     description.is_member = plan.rank >= 0;
@@ -55,7 +75,7 @@ static instep_status open_group(instep_group plan, group_description description
     instep_status status = description.is_member && !group ? fail_no_memory() : INSTEP_OK;
     if (group) {
         *group = plan;
-        status = meet(group, &creation);
+        status = meet(group, &creation, source);
     }
     if (status || !group) {
         ledger_close_group(plan.slot);
@@ -81,17 +101,8 @@ static uint64_t job_key(long size) {
     return port ? hash_string(0, port) : hash_mix(0, (uint64_t)getppid());
 }
 
-instep_status instep_init_at(instep_site where, instep_group **world) {
-    if (!world)
-        return fail(INSTEP_INVALID, "instep_init needs somewhere to put the group");
-    *world = NULL;
-    long rank = first_set((const char *[]){"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", NULL}, 0);
-    long size =
-        first_set((const char *[]){"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", NULL}, 1);
-    if (rank < 0 || rank >= size || size > INSTEP_MOST_MEMBERS)
-        return fail(INSTEP_INVALID,
-                    "RANK is %ld and WORLD_SIZE %ld; they need 0 <= RANK < WORLD_SIZE <= %d", rank,
-                    size, INSTEP_MOST_MEMBERS);
+instep_status open_world(instep_site where, int rank, int size, const engine *everyone,
+                         instep_group **world) {
     int32_t *members = calloc((size_t)size, sizeof *members);
     if (!members)
         return fail_no_memory();
@@ -99,11 +110,11 @@ instep_status instep_init_at(instep_site where, instep_group **world) {
         members[m] = m;
     if (agent_attach() == INSTEP_OK) {
         agent_serve(NULL);
-        agent_claim((int)rank, (int)size, job_key(size), RANK_JOINING);
+        agent_claim(rank, size, job_key(size), RANK_JOINING);
     }
     instep_group plan = {.key = job_key(size),
                          .generation = worlds_made++,
-                         .rank = (int)rank,
+                         .rank = rank,
                          .is_world = true,
                          .timeout_ns = DEFAULT_TIMEOUT_NS};
     group_description description = {.serial = 1,
@@ -112,7 +123,29 @@ instep_status instep_init_at(instep_site where, instep_group **world) {
                                      .size = (size_t)size,
                                      .is_default = true,
                                      .site = site_record(where)};
-    return open_group(plan, description, members, world);
+    return open_group(plan, description, members, (engine_source){everyone, members}, world);
+}
+
+instep_status instep_init_at(instep_site where, instep_group **world) {
+    if (!world)
+        return fail(INSTEP_INVALID, "instep_init needs somewhere to put the group");
+    *world = NULL;
+    long rank = first_set((const char *[]){"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", NULL}, 0);
+    long size =
+        first_set((const char *[]){"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", NULL}, 1);
+    long here = first_set(
+        (const char *[]){"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", NULL},
+        size);
+    if (here > 0 && here < size)
+        return fail(INSTEP_INVALID,
+                    "only %ld of the %ld ranks are on this host; for several hosts, build with "
+                    "-DINSTEP_MPI=ON and call instep_init_mpi",
+                    here, size);
+    if (rank < 0 || rank >= size || size > INSTEP_MOST_MEMBERS)
+        return fail(INSTEP_INVALID,
+                    "RANK is %ld and WORLD_SIZE %ld; they need 0 <= RANK < WORLD_SIZE <= %d", rank,
+                    size, INSTEP_MOST_MEMBERS);
+    return open_world(where, (int)rank, (int)size, NULL, world);
 }
 
 static instep_status check_ranks(const instep_group *parent, const int *ranks, int count) {
@@ -157,7 +190,9 @@ instep_status instep_group_new_at(instep_site where, instep_group *parent, const
                                      .label = label,
                                      .size = (size_t)count,
                                      .site = site_record(where)};
-    return open_group(plan, description, members, group);
+    const bridge *across = parent->queue.bridge;
+    return open_group(plan, description, members,
+                      (engine_source){across ? &across->engine : NULL, ranks}, group);
 }
 
 void instep_group_free(instep_group *group) {

@@ -24,6 +24,9 @@ struct instep_group {
     cached_site sites[SITE_CACHE];
 };
 
+/* Makes the default group. `everyone` is NULL on one host, and is only asked for a subgroup. */
+instep_status open_world(instep_site where, int rank, int size, const engine *everyone,
+                         instep_group **world);
 /* The offset of a one-frame stack in the ledger. */
 uint32_t site_record(instep_site where);
 

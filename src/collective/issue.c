@@ -12,7 +12,8 @@ _Static_assert((int)INSTEP_ALL_REDUCE == OP_ALL_REDUCE && (int)INSTEP_BARRIER ==
 struct instep_request {
     request request;
     instep_group *group;
-    span in[INSTEP_MOST_MEMBERS], out[INSTEP_MOST_MEMBERS];
+    span *spans; /* the inputs' and then the outputs' */
+    span few[2 * INSTEP_MOST_MEMBERS];
 };
 
 static uint32_t cached_site_record(instep_group *group, instep_site where) {
@@ -52,9 +53,10 @@ static instep_status describe(instep_request *made, const instep_call *asked) {
     bool is_root = asked->root == group->rank;
     bool has_in = op != OP_BROADCAST && (op != OP_SCATTER || is_root);
     bool has_out = (op != OP_REDUCE && op != OP_GATHER) || is_root;
-    size_t in = cut(made->in, input_is_split(op) ? group->size : 1, asked->in, asked->in_counts,
+    span *in_spans = made->spans, *out_spans = made->spans + group->size;
+    size_t in = cut(in_spans, input_is_split(op) ? group->size : 1, asked->in, asked->in_counts,
                     has_in ? count : 0, bytes);
-    size_t out = cut(made->out, output_is_split(op) ? group->size : 1, asked->out,
+    size_t out = cut(out_spans, output_is_split(op) ? group->size : 1, asked->out,
                      asked->out_counts, has_out ? count : 0, bytes);
     if (in == SIZE_MAX || out == SIZE_MAX)
         return fail(INSTEP_INVALID, "%s was given a null buffer or a count above 2^48",
@@ -64,9 +66,9 @@ static instep_status describe(instep_request *made, const instep_call *asked) {
     plan->dtype = asked->dtype;
     plan->reduce = asked->op;
     plan->root = asked->root;
-    plan->in = made->in;
-    plan->out = made->out;
-    instep_status status = transfer_plan(plan, &group->queue.team);
+    plan->in = in_spans;
+    plan->out = out_spans;
+    instep_status status = queue_plan(&group->queue, plan);
     if (status)
         return status;
     made->request.timeout_ns = atomic_load_explicit(&group->timeout_ns, memory_order_relaxed);
@@ -86,11 +88,21 @@ static instep_status describe(instep_request *made, const instep_call *asked) {
     return INSTEP_OK;
 }
 
+static void free_spans(instep_request *of) {
+    if (of->spans != of->few)
+        free(of->spans);
+}
+
 static instep_status record(instep_request *made, instep_group *group, const instep_call *asked,
                             instep_site where) {
     made->group = group;
-    instep_status status = describe(made, asked);
-    if (!status) {
+    made->spans = group->size <= INSTEP_MOST_MEMBERS
+                      ? made->few
+                      : calloc(2 * (size_t)group->size, sizeof(span));
+    instep_status status = made->spans ? describe(made, asked) : fail_no_memory();
+    if (status) {
+        free_spans(made);
+    } else {
         made->request.record.site.offset = cached_site_record(group, where);
         ledger_issue(group->queue.stream, &made->request.record);
     }
@@ -100,9 +112,12 @@ static instep_status record(instep_request *made, instep_group *group, const ins
 static instep_status run_now(instep_site where, instep_group *group, const instep_call *asked) {
     instep_request made;
     instep_status status = record(&made, group, asked, where);
-    if (status || queue_run(&group->queue, &made.request) == INSTEP_OK)
+    if (status)
         return status;
-    return request_wait(&group->queue, &made.request, &(wait_terms){0});
+    if (queue_run(&group->queue, &made.request) != INSTEP_OK)
+        status = request_wait(&group->queue, &made.request, &(wait_terms){0});
+    free_spans(&made);
+    return status;
 }
 
 instep_status instep_issue_at(instep_site where, instep_group *group, const instep_call *asked,
@@ -132,6 +147,7 @@ instep_status instep_wait_at(instep_site where, instep_request *started) {
     instep_status status = queue_drive(owner, &started->request, WAIT_AWAKE);
     if (status)
         status = request_wait(owner, &started->request, &(wait_terms){.site = site_record(where)});
+    free_spans(started);
     free(started);
     return status;
 }

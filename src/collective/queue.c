@@ -9,8 +9,12 @@
 /* After a background call the worker polls this often, so that the next one need not wake it. */
 enum { NAP_NS = 1000000, NAPS = 20 };
 
-void queue_open(queue *self, const team *members, int stream) {
-    *self = (queue){.team = *members, .stream = stream};
+void queue_open(queue *self, const team *members, bridge *across, int stream) {
+    *self = (queue){.team = *members,
+                    .bridge = across,
+                    .size = across ? across->engine.size : members->size,
+                    .stream = stream,
+                    .engine_blocks = across && across->engine.blocks};
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
@@ -38,11 +42,15 @@ static instep_status step(queue *self, request *current, patience how) {
     instep_status status =
         atomic_load_explicit(&self->aborted, memory_order_relaxed)
             ? fail(INSTEP_PEER_GONE, "the group was aborted or freed on this rank")
+        : self->bridge
+            ? bridge_step(self->bridge, &current->transfer, &self->team, how, current->timeout_ns)
             : transfer_step(&current->transfer, &self->team, how, current->timeout_ns);
     if (status && status != INSTEP_PENDING) {
         self->failure = status;
         snprintf(self->failure_text, sizeof self->failure_text, "%s", instep_last_error());
         team_give_up(&self->team);
+        if (self->bridge) /* the caller is about to get its buffers back */
+            self->bridge->engine.cancel(self->bridge->engine.context);
     }
     return status;
 }
@@ -228,5 +236,7 @@ void queue_close(queue *self) {
         self->failure = INSTEP_PEER_GONE;
         snprintf(self->failure_text, sizeof self->failure_text, "the group was freed on this rank");
     }
+    bridge_free(self->bridge);
+    self->bridge = NULL;
     pthread_mutex_unlock(&self->driver);
 }

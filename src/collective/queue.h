@@ -6,7 +6,7 @@
 #define COLLECTIVE_QUEUE_H
 
 #include "base/error.h"
-#include "collective/transfer.h"
+#include "collective/bridge/bridge.h"
 
 #include <pthread.h>
 
@@ -20,7 +20,10 @@ typedef struct request {
 
 typedef struct {
     team team;
-    int stream; /* in the ledger */
+    bridge *bridge; /* NULL if the team is the whole group */
+    int size;       /* of the group */
+    int stream;     /* in the ledger */
+    bool engine_blocks;
     /* Called when a request is finished by a thread that was not waiting for it. */
     void (*on_unattended_finish)(void);
 
@@ -41,10 +44,15 @@ typedef struct {
     int naps_left;
 } queue;
 
-void queue_open(queue *self, const team *members, int stream);
+/* Takes over the bridge, which may be NULL. */
+void queue_open(queue *self, const team *members, bridge *across, int stream);
 /* Fails what is pending and stops the worker. The team stays the caller's to release. */
 void queue_close(queue *self);
 void queue_abort(queue *self);
+
+static inline instep_status queue_plan(const queue *self, transfer *work) {
+    return self->bridge ? bridge_plan(self->bridge, work) : transfer_plan(work, &self->team);
+}
 
 /* Makes sure that calls can go on in the background. */
 instep_status queue_start_worker(queue *self);

@@ -118,6 +118,10 @@ static bool is_dead(const team *self, int member) {
     return self->fd >= 0 && fcntl(self->fd, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
+static int number_of(const team *self, int member) {
+    return self->numbers && member < self->size ? self->numbers[member] : member;
+}
+
 static instep_status reason_to_stop(const team *self, int64_t timeout_ns) {
     uint32_t quitter = self->board->quitter;
     int late = self->size;
@@ -125,18 +129,18 @@ static instep_status reason_to_stop(const team *self, int64_t timeout_ns) {
         bool left = self->board->left[m];
         /* It may have published just before it went, so look again afterwards. */
         if ((left || is_dead(self, m)) && !has_published(self, m))
-            return fail(INSTEP_PEER_GONE, "member %d of the group %s before this call was done", m,
-                        left ? "left it" : "ended");
+            return fail(INSTEP_PEER_GONE, "member %d of the group %s before this call was done",
+                        number_of(self, m), left ? "left it" : "ended");
         late = MIN(late, m);
     }
     if (late == self->size)
         return INSTEP_PENDING;
     if (timeout_ns > 0 && self->waited_ns >= timeout_ns)
         return fail(INSTEP_TIMEOUT, "Timed out waiting %lldms for member %d of the group",
-                    (long long)(timeout_ns / NS_PER_MS), late);
+                    (long long)(timeout_ns / NS_PER_MS), number_of(self, late));
     if (quitter)
-        return fail(INSTEP_PEER_GONE, "member %u of the group gave up after an error or an abort",
-                    quitter - 1);
+        return fail(INSTEP_PEER_GONE, "member %d of the group gave up after an error or an abort",
+                    number_of(self, (int)(quitter - 1) % INSTEP_MOST_MEMBERS));
     return INSTEP_PENDING;
 }
 

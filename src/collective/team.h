@@ -22,7 +22,7 @@ enum { CACHE_LINE = 64, INLINE_BYTES = 32, SLOT_HEADER_BYTES = 128 };
 typedef struct {
     uint64_t size, digest;
     uint32_t position;
-    uint8_t op, dtype, reduce, root;
+    unsigned op : 4, dtype : 4, reduce : 4, root : 20;
 } signature;
 
 typedef struct {
@@ -46,6 +46,7 @@ typedef struct {
     size_t slot_bytes; /* of data */
     int fd;            /* each member locks one byte of it while it lives; -1 among threads */
     int index, size;
+    const int *numbers; /* of the members in their group, if that also has others */
     pid_t process;
     uint32_t round;    /* the one being filled or awaited */
     int64_t waited_ns; /* in this round */

@@ -1,8 +1,6 @@
 #include "collective/transfer.h"
 
-#include "base/error.h"
-#include "base/text.h"
-#include "base/util.h"
+#include "collective/signature.h"
 
 /* Tuned with bench/collectives.c. */
 enum {
@@ -12,33 +10,9 @@ enum {
     PIECES_WANTED = 8,
 };
 
-static size_t round_up(size_t bytes, size_t unit) {
-    return (bytes + unit - 1) / unit * unit;
-}
-
-static size_t rounds_for(size_t bytes, size_t piece) {
-    return bytes <= piece ? 1 : (bytes + piece - 1) / piece;
-}
-
-/* The part of `whole` from `offset` on, at most `bytes` long. */
-static span window(span whole, size_t offset, size_t bytes) {
-    if (offset >= whole.bytes)
-        return (span){0};
-    return (span){whole.data + offset, MIN(bytes, whole.bytes - offset)};
-}
-
 static size_t elements_in(const transfer *self, span part) {
     size_t size = dtype_size(self->dtype);
     return size ? part.bytes / size : 0;
-}
-
-static void copy_to(span to, const char *from) {
-    if (to.bytes && to.data && from && to.data != from)
-        memmove(to.data, from, to.bytes);
-}
-
-static void copy_from(char *to, span from) {
-    copy_to((span){to, from.bytes}, from.data);
 }
 
 /* How many parts a member's slot holds: it sends none to itself. */
@@ -70,82 +44,11 @@ static void plan_rounds(transfer *self, const team *members) {
     }
 }
 
-/* Every member knows every part's size. Equal parts need no digest. */
-static void sign_parts(transfer *self, const span *parts, int count) {
-    bool even = true;
-    self->longest = self->signature.size = 0;
-    for (int m = 0; m < count; m++) {
-        even &= parts[m].bytes == parts[0].bytes;
-        self->longest = MAX(self->longest, parts[m].bytes);
-        self->signature.size += parts[m].bytes;
-    }
-    for (int m = 0; !even && m < count; m++)
-        self->signature.digest = hash_mix(self->signature.digest, parts[m].bytes);
-}
-
-/* No member knows every size. The digests add up to zero just if both ends of each pair agree. */
-static void sign_pairs(transfer *self, const team *members) {
-    uint64_t me = (uint64_t)members->index;
-    self->longest = 0;
-    for (uint64_t m = 0; m < (uint64_t)members->size; m++) {
-        self->signature.digest += hash_mix(me << 8 | m, self->in[m].bytes);
-        self->signature.digest -= hash_mix(m << 8 | me, self->out[m].bytes);
-        self->longest = MAX(self->longest, self->in[m].bytes);
-    }
-    self->signature.size = self->longest;
-}
-
-static bool parts_have_size(const span *parts, int count, size_t bytes) {
-    for (int m = 0; m < count; m++)
-        if (parts[m].bytes != bytes)
-            return false;
-    return true;
-}
-
-/* Sets the sizes of the signature, and says whether this member's own buffers fit each other. */
-static bool sign_sizes(transfer *self, const team *members) {
-    int me = members->index, size = members->size;
-    bool is_root = self->root == me;
-    const span *in = self->in, *out = self->out;
-    switch (self->op) {
-    case OP_ALL_GATHER: sign_parts(self, out, size); return in->bytes == out[me].bytes;
-    case OP_REDUCE_SCATTER: sign_parts(self, in, size); return in[me].bytes == out->bytes;
-    case OP_ALL_TO_ALL: sign_pairs(self, members); return true;
-    case OP_ALL_REDUCE: sign_parts(self, in, 1); return in->bytes == out->bytes;
-    case OP_REDUCE: sign_parts(self, in, 1); return !is_root || in->bytes == out->bytes;
-    case OP_GATHER:
-        sign_parts(self, in, 1);
-        return !is_root || parts_have_size(out, size, in->bytes);
-    case OP_SCATTER:
-        sign_parts(self, out, 1);
-        return !is_root || parts_have_size(in, size, out->bytes);
-    default: sign_parts(self, out, 1); return true;
-    }
-}
-
 instep_status transfer_plan(transfer *self, const team *members) {
-    self->signature = (signature){.op = (uint8_t)self->op};
-    self->step = 0;
-    self->published = false;
-    if (operation_has_root(self->op)) {
-        if (self->root < 0 || self->root >= members->size)
-            return fail(INSTEP_INVALID, "the root is %d, but the group has ranks 0 to %d",
-                        self->root, members->size - 1);
-        self->signature.root = (uint8_t)self->root;
-    }
-    if (operation_reduces(self->op)) {
-        self->fold = fold_kernel_for(self->dtype, self->reduce);
-        if (!self->fold)
-            return fail(INSTEP_INVALID, "the reduction '%s' is not defined for %s",
-                        reduce_name(self->reduce), dtype_name(self->dtype));
-        self->signature.dtype = (uint8_t)self->dtype;
-        self->signature.reduce = (uint8_t)self->reduce;
-    }
-    if (!sign_sizes(self, members))
-        return fail(INSTEP_INVALID, "the input and output of %s do not have matching sizes",
-                    operation_name(self->op));
-    plan_rounds(self, members);
-    return INSTEP_OK;
+    instep_status status = transfer_sign(self, members->index, members->size);
+    if (!status)
+        plan_rounds(self, members);
+    return status;
 }
 
 static const signature *signature_of(const transfer *self, const team *members, int member) {
@@ -154,45 +57,15 @@ static const signature *signature_of(const transfer *self, const team *members, 
                                     : &team_slot(members, member, members->round)->signature;
 }
 
-static void add_signature(text *out, int member, const signature *of) {
-    text_printf(out, "member %d called %s", member, operation_name(of->op));
-    if (operation_reduces(of->op))
-        text_printf(out, " (%s, %s)", dtype_name(of->dtype), reduce_name(of->reduce));
-    if (of->op != OP_BARRIER)
-        text_printf(out, " with %llu bytes", (unsigned long long)of->size);
-    if (operation_has_root(of->op))
-        text_printf(out, " and root %u", of->root);
-    text_printf(out, " as call %u", of->position);
-}
-
-static instep_status refuse(const transfer *self, const team *members, int other) {
-    text message = {0};
-    add_signature(&message, members->index, &self->signature);
-    text_add(&message, ", but ");
-    add_signature(&message, other, signature_of(self, members, other));
-    set_error("the group's calls differ, so no data was moved: %s", text_string(&message));
-    text_free(&message);
-    return INSTEP_MISMATCH;
-}
-
 static instep_status check_signatures(const transfer *self, const team *members) {
-    const signature *mine = &self->signature;
-    bool by_pairs = self->op == OP_ALL_TO_ALL;
-    uint64_t digests = 0;
+    uint64_t balance = 0;
     for (int m = 0; m < members->size; m++) {
         const signature *theirs = signature_of(self, members, m);
-        if (theirs->position != mine->position || theirs->op != mine->op ||
-            theirs->dtype != mine->dtype || theirs->reduce != mine->reduce ||
-            theirs->root != mine->root ||
-            (!by_pairs && (theirs->size != mine->size || theirs->digest != mine->digest)))
-            return refuse(self, members, m);
-        digests += by_pairs ? theirs->digest : 0;
+        if (signatures_differ(&self->signature, theirs))
+            return refuse_calls(members->index, &self->signature, m, theirs);
+        balance += signature_balance(theirs);
     }
-    if (digests)
-        return fail(INSTEP_MISMATCH,
-                    "the group's calls differ, so no data was moved: in this "
-                    "all_to_all, a member sends a size that its peer does not expect");
-    return INSTEP_OK;
+    return balance ? refuse_pairs() : INSTEP_OK;
 }
 
 /* Where `sender` puts this round's piece for `receiver`. */

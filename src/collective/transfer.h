@@ -2,14 +2,10 @@
 #ifndef COLLECTIVE_TRANSFER_H
 #define COLLECTIVE_TRANSFER_H
 
+#include "collective/span.h"
 #include "collective/team.h"
 #include "kernel/kernel.h"
 #include "ledger/call.h"
-
-typedef struct {
-    char *data;
-    size_t bytes;
-} span;
 
 typedef struct {
     /* The call. A side has a span for each member where it is split (below), else one. */

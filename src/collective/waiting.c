@@ -23,6 +23,15 @@ static bool linger(const wait_terms *terms, int wait) {
     return true;
 }
 
+/* A wait with a limit of its own cannot go into an engine that blocks, so the worker does. */
+static instep_status wait_one_slice(queue *self, request *target, const wait_terms *terms) {
+    if (!terms->limit_ns || !self->engine_blocks || queue_start_worker(self))
+        return queue_drive(self, target, WAIT_ONE_SLICE);
+    queue_hurry(self);
+    sleep_ms(1);
+    return queue_result(self, target);
+}
+
 instep_status request_wait(queue *self, request *target, const wait_terms *terms) {
     instep_status status = queue_drive(self, target, WAIT_AWAKE);
     if (!status)
@@ -33,7 +42,7 @@ instep_status request_wait(queue *self, request *target, const wait_terms *terms
                    : ledger_wait_begin(&target->record, terms->site, seconds_of(timeout_ns), 0);
     bool expired = false;
     while (status == INSTEP_PENDING && !expired) {
-        status = queue_drive(self, target, WAIT_ONE_SLICE);
+        status = wait_one_slice(self, target, terms);
         if (status == INSTEP_PENDING && is_interrupted(terms, wait))
             break;
         expired = terms->limit_ns && now_ns() - start >= terms->limit_ns;

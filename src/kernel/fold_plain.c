@@ -54,6 +54,20 @@ DEFINE_COMPLEX_SUMS
 COMPLEX_PRODUCT(product_complex64, f32)
 COMPLEX_PRODUCT(product_complex128, f64)
 
+#define DIVIDE(tag, element_bytes)                                                                 \
+    for (size_t i = 0; i < bytes / (element_bytes); i++)                                           \
+    store_##tag(values, i, load_##tag(values, i) / (tag##_t)divisor)
+
+void plain_divide(unsigned dtype, void *values, size_t bytes, int divisor) {
+    switch (dtype) {
+    case INSTEP_FLOAT16: DIVIDE(f16, 2); break;
+    case INSTEP_BFLOAT16: DIVIDE(bf16, 2); break;
+    case INSTEP_FLOAT32:
+    case INSTEP_COMPLEX64: DIVIDE(f32, 4); break;
+    default: DIVIDE(f64, 8); break;
+    }
+}
+
 fold_kernel *const plain_folds[DTYPE_COUNT][REDUCE_COUNT] = {
     SHARED_FOLD_ENTRIES,
     [INSTEP_COMPLEX64][INSTEP_PRODUCT] = product_complex64,

@@ -76,12 +76,25 @@ fold_kernel *fold_kernel_for(unsigned dtype, unsigned op) {
     return fold ? fold : plain_folds[dtype][op];
 }
 
-void fold_exactly(fold_kernel *fold, void *out, const void *const *in, int inputs, size_t count) {
+/* Returns the mode to restore, or 0 if it was the default. */
+static uint64_t use_default_mode(void) {
     uint64_t mode = float_mode();
-    bool unusual = mode & FLOAT_MODE_BITS;
-    if (unusual)
-        set_float_mode(mode & ~(uint64_t)FLOAT_MODE_BITS);
+    if (!(mode & FLOAT_MODE_BITS))
+        return 0;
+    set_float_mode(mode & ~(uint64_t)FLOAT_MODE_BITS);
+    return mode;
+}
+
+void fold_exactly(fold_kernel *fold, void *out, const void *const *in, int inputs, size_t count) {
+    uint64_t unusual = use_default_mode();
     fold(out, in, inputs, 0, count);
     if (unusual)
-        set_float_mode(mode);
+        set_float_mode(unusual);
+}
+
+void average_exactly(unsigned dtype, void *sums, size_t bytes, int operands) {
+    uint64_t unusual = use_default_mode();
+    plain_divide(dtype, sums, bytes, operands);
+    if (unusual)
+        set_float_mode(unusual);
 }

@@ -57,5 +57,7 @@ fold_kernel *fold_kernel_for(unsigned dtype, unsigned op);
  * and the bits must not depend on which rank or thread did the work.
  */
 void fold_exactly(fold_kernel *fold, void *out, const void *const *in, int inputs, size_t count);
+/* Likewise, turns sums of `operands` floating or complex values into their averages. */
+void average_exactly(unsigned dtype, void *sums, size_t bytes, int operands);
 
 #endif

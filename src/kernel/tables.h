@@ -5,6 +5,7 @@
 #include "kernel/kernel.h"
 
 extern fold_kernel *const plain_folds[DTYPE_COUNT][REDUCE_COUNT];
+void plain_divide(unsigned dtype, void *values, size_t bytes, int divisor);
 extern fold_kernel *const vector_folds[DTYPE_COUNT][REDUCE_COUNT];
 
 extern rescale_kernel *const plain_rescales[FLOAT_TYPES][FLOAT_TYPES];

@@ -7,7 +7,7 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-add_library(test_support STATIC simulator.c sample_job.c)
+add_library(test_support STATIC player.c sample_job.c simulator.c)
 target_link_libraries(test_support PUBLIC instep_supervisor)
 
 if(INSTEP_FUZZ)
@@ -20,9 +20,10 @@ if(INSTEP_FUZZ)
 endif()
 
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
-foreach(name text threads processes ledger verdicts formats)
+foreach(name text threads bridge processes ledger verdicts formats)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND test_${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  # Otherwise each process that has threads would wait a second as it ends.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT TSAN_OPTIONS=atexit_sleep_ms=0)
 endforeach()

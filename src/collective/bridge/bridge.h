@@ -1,0 +1,61 @@
+/*
+ * A group on several hosts: a team on each, and an engine between the teams' first members.
+ *
+ * A call is a series of stages, each either a transfer within the team or an exchange on the
+ * engine. The first three compare all signatures; the data then moves in rounds of bounded size.
+ */
+#ifndef COLLECTIVE_BRIDGE_H
+#define COLLECTIVE_BRIDGE_H
+
+#include "collective/engine.h"
+#include "collective/transfer.h"
+
+/* The signatures of some members, merged. */
+typedef struct {
+    signature first, other;
+    int32_t first_member, other_member; /* the second is -1 while all agree */
+    uint64_t balance, longest;
+} ballot;
+
+typedef struct {
+    engine engine;
+    int hosts, host, most_on_a_host;
+    int *host_of; /* each member */
+    int *order;   /* the members, host by host */
+    int *starts;  /* where each host begins in `order`, and then the end */
+
+    /* The stage under way. */
+    bool has_begun;
+    transfer within;
+    span within_in, within_out[INSTEP_MOST_MEMBERS];
+    letter *letters;
+    size_t letter_count;
+    int64_t waited_ns;
+
+    ballot tally, *ballots;
+
+    /* The round under way. */
+    size_t room; /* of `scratch`; `inbox` has a cache line more for each host */
+    char *scratch, *inbox;
+    span whole;     /* what the hosts work on */
+    size_t *bounds; /* in it, of each host's members' parts */
+    const void **operands;
+} bridge;
+
+/*
+ * Every member calls this. It takes over the engine. Members agree on the result: either all have
+ * a team, or all get an error. `*made` is NULL if they are all on one host. With `only_to_share`,
+ * it is INSTEP_INVALID if no two are.
+ */
+instep_status bridge_form(bridge **made, team *local, uint64_t *key, engine link, uint64_t host_id,
+                          bool only_to_share, int64_t timeout_ns);
+/* Equal for processes that can share memory. */
+uint64_t this_host_id(void);
+void bridge_free(bridge *self);
+
+/* As transfer_plan and transfer_step. */
+instep_status bridge_plan(const bridge *self, transfer *work);
+instep_status bridge_step(bridge *self, transfer *work, team *local, patience how,
+                          int64_t timeout_ns);
+
+#endif

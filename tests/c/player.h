@@ -1,0 +1,21 @@
+/* One rank's part in a random sequence of collectives, checked against a float64 reference. */
+#ifndef TESTS_PLAYER_H
+#define TESTS_PLAYER_H
+
+#include <instep/collective.h>
+
+#include <stdint.h>
+
+enum { MOST_PLAYERS = 8, PLAYER_CALLS = 120 };
+
+typedef struct {
+    instep_group *group;
+    uint64_t seed;   /* the same on all ranks */
+    uint64_t digest; /* of the results that all ranks share */
+    int wrong;
+} player;
+
+/* Takes a player. It can be a thread's function. */
+void *play(void *argument);
+
+#endif
