@@ -159,6 +159,18 @@ GROUP_METHOD(group_withdraw) {
     Py_RETURN_NONE;
 }
 
+static PyObject *open_queue(group_object *self, instep_status status, const team *members,
+                            bridge *across, int stream) {
+    if (status == INSTEP_NO_RESOURCE)
+        return raise_status(status);
+    if (!status) {
+        queue_open(&self->queue, members, across, stream);
+        self->queue.on_unattended_finish = ring_finish_bell;
+        self->has_queue = true;
+    }
+    return PyBool_FromLong(!status);
+}
+
 /* Returns whether the group now has shared memory; raises if this rank is why it has none. */
 GROUP_METHOD(group_join) {
     int stream = 0;
@@ -172,14 +184,28 @@ GROUP_METHOD(group_join) {
     instep_status status =
         team_join(&members, &self->offer, true, (int64_t)(MIN(timeout_s, 1e8) * 1e9));
     PyEval_RestoreThread(saved);
-    if (status == INSTEP_NO_RESOURCE)
+    return open_queue(self, status, &members, NULL, stream);
+}
+
+/* Likewise for a group on several hosts. Every member must call it. */
+GROUP_METHOD(group_join_across) {
+    int stream = 0, index = 0;
+    double timeout_s = 0;
+    PyObject *tools = NULL;
+    engine link;
+    if (!PyArg_ParseTuple(args, "idiO!", &stream, &timeout_s, &index, &PyTuple_Type, &tools) ||
+        !gloo_engine(&link, tools, index, (int)self->size))
+        return NULL;
+    team members;
+    bridge *across = NULL;
+    uint64_t key = 0;
+    PyThreadState *saved = PyEval_SaveThread();
+    instep_status status = bridge_form(&across, &members, &key, link, this_host_id(), true,
+                                       (int64_t)(MIN(timeout_s, 1e8) * 1e9));
+    PyEval_RestoreThread(saved);
+    if (status == INSTEP_PEER_GONE) /* Gloo itself is broken */
         return raise_status(status);
-    if (!status) {
-        queue_open(&self->queue, &members, stream);
-        self->queue.on_unattended_finish = ring_finish_bell;
-        self->has_queue = true;
-    }
-    return PyBool_FromLong(!status);
+    return open_queue(self, status, &members, across, stream);
 }
 
 static bool read_shape(call *made, PyObject *shape) {
@@ -261,8 +287,8 @@ static bool plan(group_object *self, call_object *made, PyObject *in, PyObject *
     work->op = (operation)record->op;
     work->dtype = record->dtype;
     work->reduce = record->reduce;
-    Py_ssize_t in_count = input_is_split(work->op) ? self->queue.team.size : 1;
-    Py_ssize_t out_count = output_is_split(work->op) ? self->queue.team.size : 1;
+    Py_ssize_t in_count = input_is_split(work->op) ? self->queue.size : 1;
+    Py_ssize_t out_count = output_is_split(work->op) ? self->queue.size : 1;
     made->spans = malloc((size_t)(in_count + out_count) * sizeof(span));
     if (!made->spans)
         return PyErr_NoMemory();
@@ -271,7 +297,7 @@ static bool plan(group_object *self, call_object *made, PyObject *in, PyObject *
     if (!read_spans(made->spans, in, in_count) ||
         !read_spans(made->spans + in_count, out, out_count))
         return false;
-    instep_status status = transfer_plan(work, &self->queue.team);
+    instep_status status = queue_plan(&self->queue, work);
     return !status || raise_status(status);
 }
 
@@ -330,6 +356,7 @@ static PyMethodDef methods[] = {
     METHOD("offer", group_offer, METH_VARARGS),
     METHOD("withdraw", group_withdraw, METH_NOARGS),
     METHOD("join", group_join, METH_VARARGS),
+    METHOD("join_across", group_join_across, METH_VARARGS),
     METHOD("record", group_record, METH_VARARGS),
     METHOD("serve", group_serve, METH_VARARGS),
     METHOD("skip", group_skip, METH_NOARGS),

@@ -45,6 +45,8 @@ uint32_t current_site(void);
 /* Any str, as the file system would encode it. Sets no exception. */
 uint32_t intern_text(PyObject *string);
 call_object *new_call(void);
+/* `tools` is (send, receive, wait, as_tensor, timedelta). False with an exception set. */
+bool gloo_engine(engine *made, PyObject *tools, int index, int size);
 /* Tells the thread that completes futures that there is work. */
 void ring_finish_bell(void);
 

@@ -4,6 +4,7 @@ Arguments: the address and port, then the ids of processes. Unless the superviso
 ends once those have, and the ranks of other hosts have disconnected or had five minutes to.
 """
 
+import gc
 import os
 import sys
 import time
@@ -30,6 +31,7 @@ def _connections(port: int) -> int:
 def main() -> None:
     address, port, *processes = sys.argv[1:]
     warnings.simplefilter("ignore")  # the ranks print the same ones
+    gc.disable()  # the ranks may be waiting, and this makes the import quicker
     from torch.distributed import TCPStore
 
     store = TCPStore(address, int(port), is_master=True, wait_for_workers=False, master_listen_fd=3)

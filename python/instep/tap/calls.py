@@ -29,6 +29,8 @@ _BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META = _C.DispatchKey.Meta
 _REDUCTIONS = (_native.OP_ALL_REDUCE, _native.OP_REDUCE, _native.OP_REDUCE_SCATTER)
 _ROOTED = (_native.OP_REDUCE, _native.OP_BROADCAST, _native.OP_GATHER, _native.OP_SCATTER)
+# Each byte crosses between hosts just once in any case, so shared memory would save nothing.
+_ONE_RECEIVER = (_native.OP_GATHER, _native.OP_SCATTER, _native.OP_ALL_TO_ALL)
 _PAIRED = (_native.OP_SEND, _native.OP_RECV, _native.OP_RECV_ANY)
 _REDUCE_CODES = {
     int(getattr(dist.ReduceOp, name)): code
@@ -81,7 +83,9 @@ def _facts(shape: Shape, tensor: Tensor | None, count: int, reduce: int, peer: i
     )
 
 
-def _can_serve(shape: Shape, tensor: Tensor | None, facts: Facts) -> bool:
+def _can_serve(group: Group, shape: Shape, tensor: Tensor | None, facts: Facts) -> bool:
+    if group.spans_hosts and shape.op in _ONE_RECEIVER:
+        return False
     if shape.lay_out is None or (
         tensor is not None and (tensor.layout is not torch.strided or tensor.is_quantized)
     ):
@@ -165,7 +169,7 @@ def _shortcut(group: Group, shape: Shape, args: tuple[Any, ...], options: Any) -
         )
     except (AttributeError, IndexError, TypeError):  # another overload, or bad arguments
         return _DECLINED
-    if not _can_serve(shape, tensor, facts):
+    if not _can_serve(group, shape, tensor, facts):
         return _DECLINED
     try:
         issued = _serve(
@@ -288,7 +292,7 @@ class Operator:
             if self.timeout_at < count and args[self.timeout_at] > 0
             else lane.timeout_s
         )
-        if lane.is_shared and _can_serve(shape, tensor, facts):
+        if lane.is_shared and _can_serve(group, shape, tensor, facts):
             try:
                 return self.serve(keys, group, args, facts, timeout_s)
             except ValueError as error:

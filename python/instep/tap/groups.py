@@ -56,9 +56,9 @@ class Group:
     ):
         own = world.rank
         serial = 1 if is_default else int(name) + 1 if name.isdigit() and len(name) < 10 else 0
-        key = "default" if is_default else f"{name}/{world.reuses[name]}"
+        self.key = "default" if is_default else f"{name}/{world.reuses[name]}"
         self.native = _native.Group(
-            world.generation, serial, key, label, members, own, is_default, timeout_s
+            world.generation, serial, self.key, label, members, own, is_default, timeout_s
         )
         self.name, self.members, self.timeout_s, self.is_default = (
             name,
@@ -71,7 +71,7 @@ class Group:
         self.brood: tuple[int, int] | None = None
         self.process_group: Any = None
         self.lanes: dict[str, Lane] = {}
-        self.has_team = False
+        self.has_team = self.spans_hosts = False
         self.channels: dict[tuple[int, int, int], int] = {}
         self.unfinished: dict[Pending, None] = {}  # in the order of issue
         self.engine_has_calls = False  # since the last barrier

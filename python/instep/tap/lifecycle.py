@@ -132,17 +132,9 @@ def _agree_on_job_id(store: Any) -> str | None:
         return None
 
 
-def _may_use_gloo(backend: str) -> bool:
-    is_lazy = _native.is_set("TORCH_GLOO_LAZY_INIT")  # then creation is no meeting of the members
-    return ("gloo" in backend or backend == "undefined") and not is_lazy
-
-
-def _without_shared_memory(error: Exception) -> None:
-    rank.tell(f"{error}; further groups stay on the job's own engine")
-
-
 def _describe_group(arguments: dict[str, Any]) -> Any:
     from instep.tap.groups import Group, label_for, world
+    from instep.tap.sharing import may_use_gloo
 
     members, timeout_s = (
         list(arguments["global_ranks_in_group"]),
@@ -157,7 +149,7 @@ def _describe_group(arguments: dict[str, Any]) -> Any:
         return group
     name = str(arguments["group_name"])
     brood = (_native.site(), hash(tuple(members)))
-    if world.broods[brood] >= _native.LEAK_GROUPS and _may_use_gloo(str(arguments["backend"])):
+    if world.broods[brood] >= _native.LEAK_GROUPS and may_use_gloo(str(arguments["backend"])):
         _native.check_headroom(len(members))
     group = Group(
         name, label_for(name, arguments.get("group_desc")), members, timeout_s, is_default=False
@@ -166,33 +158,6 @@ def _describe_group(arguments: dict[str, Any]) -> Any:
         group.brood = brood
         world.broods[brood] += 1
     return group
-
-
-def _offer_shared_memory(group: Any, backend: str) -> None:
-    from instep.tap.groups import world
-
-    if (
-        _may_use_gloo(backend)
-        and world.job_id
-        and group.size <= _native.MOST_MEMBERS
-        and not _native.is_set("INSTEP_NO_SHM")
-    ):
-        try:
-            group.native.offer(world.job_id, group.index, group.size)
-        except OSError as error:
-            _without_shared_memory(error)
-
-
-def _complete_group(group: Any, process_group: Any, backend: str) -> None:
-    group.bind(process_group)
-    lane = group.gloo_lane()
-    if lane and _may_use_gloo(backend):
-        group.native.flag(_native.STREAM_MET)
-        try:
-            group.has_team = lane.is_shared = group.native.join(lane.stream, group.timeout_s)
-        except OSError as error:
-            _without_shared_memory(error)
-    group.native.withdraw()
 
 
 def _create(original: Function) -> Function:
@@ -210,17 +175,18 @@ def _create(original: Function) -> Function:
             made = original(*args, **kwargs)
             _adopt_world(made[0].rank(), made[0].size())
             return made
-        from instep.tap import groups, waits
+        from instep.tap import groups, sharing, waits
 
         group = _describe_group(arguments)
         if group.index < 0:
             return original(*args, **kwargs)
-        _offer_shared_memory(group, backend)
+        registration = sharing.Registration(group, backend, arguments["store"])
         slot = group.native.creation().begin_wait(group.timeout_s, True)
         try:
             made = original(*args, **kwargs)
             if isinstance(made[0], dist.ProcessGroup) and id(made[0]) not in groups.live:
-                _complete_group(group, made[0], backend)
+                group.bind(made[0])
+                registration.complete()
             else:
                 group.close()
         except BaseException as error:
