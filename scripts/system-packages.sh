@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian or Ubuntu packages for one purpose (build, test or bench), or says which.
+# Installs the Debian or Ubuntu packages for one purpose (build, test, slurm or bench), or says which.
 set -euo pipefail
 
 packages=(build-essential pkg-config libjansson-dev libdw-dev libzmq3-dev libsodium-dev)
@@ -9,6 +9,7 @@ test)
         nftables patchelf libopenmpi-dev openmpi-bin)
     [ "$(uname -m)" = aarch64 ] || packages+=(qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
     ;;
+slurm) packages+=(slurmctld slurmd slurm-client) ;;
 bench) packages+=(libopenmpi-dev openmpi-bin libmpich-dev mpich) ;;
 esac
 python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 from harness import Jobs
+from hosts import Hosts
 
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
@@ -13,6 +14,13 @@ def jobs(tmp_path):
     yield starter
     for job in starter.started:
         job.close()
+
+
+@pytest.fixture
+def hosts(jobs):
+    made = Hosts(jobs)
+    yield made
+    made.close()
 
 
 def pytest_runtest_setup(item):

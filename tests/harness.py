@@ -36,10 +36,18 @@ def free_port():
             return port
 
 
+def shell(command, folder):
+    done = subprocess.run(
+        command, shell=True, cwd=folder, capture_output=True, text=True, timeout=2 * DEADLINE_S
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def marked_line(script, mark):
-    """The number of the line that ends with `# <- mark`."""
+    """The number of the line that ends with the comment `<- mark`."""
     lines = Path(JOBS, script).read_text().splitlines()
-    (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f"# <- {mark}")]
+    (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f" <- {mark}")]
     return number
 
 
@@ -139,7 +147,7 @@ class Jobs:
         self.folder, self.started = folder, []
 
     def start(self, *command, folder=None, **how):
-        if JOBS / "fork.py" in command and any(map(trains, command[-2:])):
+        if JOBS / "fork.py" in command and any(trains(str(word)) for word in command[-2:]):
             how["env"] = {"TEST_PRELOAD": "1", **how.get("env", {})}
         self.started.append(Job(command, folder or self.folder, **how))
         return self.started[-1]

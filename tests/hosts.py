@@ -1,9 +1,10 @@
 """Three test hosts: network namespaces on a bridge of their own, or loopback without the rights."""
 
 import subprocess
+import sys
 import uuid
 
-from harness import free_port
+from harness import JOBS, free_port
 
 SECRET = "a secret for the tests only"
 
@@ -73,9 +74,31 @@ class Hosts:
             ::-1
         ]
 
+    def run_forked(self, target, ranks_by_host, *options):
+        """As Jobs.forked, on as many hosts as there are numbers."""
+        nodes = []
+        for index, ranks in enumerate(ranks_by_host):
+            launcher = [
+                sys.executable,
+                JOBS / "fork.py",
+                ranks,
+                self.port,
+                *self.jobs.script(target),
+            ]
+            env = {"TEST_PLACE": f"{self.master} {sum(ranks_by_host[:index])} {sum(ranks_by_host)}"}
+            nodes.append(self.start(index, "instep", "watch", *options, "--", *launcher, env=env))
+        return nodes
+
     def set_link(self, index, state):
         assert sh(f"ip -n {self.switch} link set port{index} {state}")
 
     def close(self):
         for name in (*self.names, self.switch):
             sh(f"ip netns delete {name}")
+
+
+def assert_same_verdict(nodes, verdict, suspects, code):
+    for node in nodes:
+        node.finish(code)
+        assert (node.report["verdict"], node.report["suspects"]) == (verdict, suspects), node.err
+        assert SECRET not in node.err + node.report_path.read_text()

@@ -1,28 +1,12 @@
 """One verdict for several hosts."""
 
 import re
-import shutil
 import signal
-import sys
 import time
 
 import pytest
-from harness import TORCHRUN, free_port, marked_line
-from hosts import SECRET, Hosts
-
-
-@pytest.fixture
-def hosts(jobs):
-    made = Hosts(jobs)
-    yield made
-    made.close()
-
-
-def assert_same_verdict(nodes, verdict, suspects, code):
-    for node in nodes:
-        node.finish(code)
-        assert (node.report["verdict"], node.report["suspects"]) == (verdict, suspects), node.err
-        assert SECRET not in node.err + node.report_path.read_text()
+from harness import TORCHRUN, marked_line
+from hosts import SECRET, assert_same_verdict
 
 
 def let_go(nodes):
@@ -139,21 +123,22 @@ def test_watch_links_the_hosts_of_an_elastic_torchrun(hosts):
     assert_same_verdict(nodes, "deadlock", [], 70)
 
 
-@pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Open MPI")
-def test_mpirun_is_watched(jobs):
-    mpirun = [
-        "mpirun.openmpi",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--mca",
-        "oob_tcp_if_include",
-        "lo",
-        "-n",
-        "3",
-    ]
-    as_rank = ["sh", "-c", 'RANK=$OMPI_COMM_WORLD_RANK exec "$@"', "sh", sys.executable]
-    env = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    job = jobs.start(
-        "instep", "watch", "--", *mpirun, *as_rank, *jobs.script("faults.py:other_dtype"), env=env
-    )
-    assert_same_verdict([job], "mismatch", [1], 70)
+def test_collectives_share_memory_on_each_host_and_cross_on_gloo(hosts):
+    if not hosts.are_apart:
+        pytest.skip("needs network namespaces")
+    for node in hosts.run_forked("collectives.py:across_hosts", [2, 1, 2]):
+        assert "DONE" in node.finish().out and "instep" not in node.err
+
+
+@pytest.mark.parametrize(
+    ("function", "verdict", "suspect", "code"),
+    [
+        ("other_dtype", "mismatch", 1, 70),
+        ("opens_a_pipe", "stall", 1, 75),
+        ("dies_between_calls", "exited", 3, 137),
+    ],
+)
+def test_verdicts_hold_when_hosts_share_memory(hosts, function, verdict, suspect, code):
+    options = ["--timeout", "15"] * (verdict == "stall")
+    nodes = hosts.run_forked(f"faults.py:{function}", [2, 2], *options)
+    assert_same_verdict(nodes, verdict, [suspect], code)

@@ -1,9 +1,10 @@
 """The examples, and the C library as an outside project installs and uses it."""
 
+import functools
 import re
-import subprocess
 import sys
 
+import harness
 import pytest
 from harness import JOBS, ROOT
 
@@ -41,11 +42,7 @@ def test_lightning_starts_its_own_ranks_and_saves_a_checkpoint(jobs):
 def test_c_programs_build_against_the_installed_library_train_and_get_verdicts(jobs, tmp_path):
     from sklearn.datasets import load_digits
 
-    def shell(command):
-        done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
+    shell = functools.partial(harness.shell, folder=tmp_path)
     shell(f"cmake -S '{ROOT}' -B build -G Ninja -DINSTEP_COMMAND=OFF -DCMAKE_INSTALL_LIBDIR=lib")
     shell("cmake --build build && cmake --install build --prefix $PWD/prefix")
     exported = [
@@ -53,7 +50,8 @@ def test_c_programs_build_against_the_installed_library_train_and_get_verdicts(j
         for line in shell("nm -D --defined-only prefix/lib/libinstep.so").splitlines()
     ]
     assert exported and all(name.startswith("instep_") for name in exported)
-    flags = "$(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs instep) -Wl,-rpath,$PWD/prefix/lib"
+    flags = "$(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs instep)"
+    flags += " -Wl,-rpath,$PWD/prefix/lib"
     shell(f"cc -O2 -o digits '{EXAMPLES}/c/digits.c' {flags} -lm")
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.20)\nproject(user C)\nfind_package(instep 0.1 REQUIRED)\n"

@@ -1,13 +1,13 @@
 """Runs one function of a file as a rank: call.py FILE FUNCTION. Prints DONE if it returns."""
 
-import importlib
 import os
 import sys
 
-import torch.distributed as dist
+import quickly
 
+dist = quickly.load("torch.distributed")
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
-function = getattr(importlib.import_module(os.path.basename(sys.argv[1])[:-3]), sys.argv[2])
+function = getattr(quickly.load(os.path.basename(sys.argv[1])[:-3]), sys.argv[2])
 if not function.__name__.startswith("raw_"):
     dist.init_process_group("gloo")
 function(int(os.environ["RANK"]))

@@ -248,3 +248,58 @@ def memory_is_bounded(rank):
     shared = sum(int(end, 16) - int(start, 16) for start, end in spans)
     assert len(spans) == 64 and shared / dist.get_world_size() < 5.2 * 2**20
     assert not [name for name in os.listdir("/dev/shm") if "instep" in name]
+
+
+def across_hosts(rank):
+    """On five ranks, of which 0 and 1 share a host, and so do 3 and 4."""
+    world = groups.live[id(dist.group.WORLD)]
+    assert world.spans_hosts
+    for dtype, count in itertools.product([*FLOATS, torch.int64], [0, 3, 1_200_001]):
+        everyone = torch.stack([data(other, count, torch.int8).to(dtype) for other in range(5)])
+        expected = {Op.SUM: everyone.sum(0), Op.MAX: everyone.amax(0)}
+        if dtype in FLOATS and calls.Abilities.reveals_reduce_op:
+            expected[Op.AVG] = everyone.sum(0) / 5
+        for index, (op, result) in enumerate(expected.items()):
+            tensor = layouts(everyone[rank])[(index + rank) % 3]
+            finish(dist.all_reduce(tensor, op, async_op=(index + rank) % 2 == 0))
+            assert torch.equal(tensor, result), (dtype, op)
+
+    parts = [data(other, (5, 200_000), torch.int32) for other in range(5)]
+    own, total = parts[rank], sum(parts)
+    outs = [own.clone(), own.clone(), torch.empty_like(own[0]), own.new_empty(25, 200_000)]
+    works = [
+        dist.broadcast(outs[0], 4, async_op=True),
+        dist.reduce(outs[1], 1, async_op=True),
+        dist.reduce_scatter_tensor(outs[2], own.flatten(), async_op=True),
+        dist.all_gather_into_tensor(outs[3], own, async_op=True),
+    ]
+    while not all(work.is_completed() for work in works):  # nobody waits
+        time.sleep(0.01)
+    assert torch.equal(outs[0], parts[4]) and (rank != 1 or torch.equal(outs[1], total))
+    assert torch.equal(outs[2], total[rank]) and torch.equal(outs[3], torch.cat(parts))
+    assert not (calls.Abilities.reveals_reduce_op and world.engine_has_calls)
+
+    dist.all_to_all_single(outs[0], own)  # on Gloo, beside the job's own sends
+    assert torch.equal(outs[0], torch.stack([part[rank] for part in parts]))
+    work, note = dist.barrier(async_op=True), torch.tensor(rank)
+    if rank in (0, 3):
+        dist.send(note, 3) if rank == 0 else dist.recv(note)
+        assert note == 0
+    work.wait()
+
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 3:
+        store.wait(["gave up"])
+    work = dist.barrier(async_op=True)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(timedelta(milliseconds=100))
+        store.set("gave up", "")
+    work.wait()
+
+    for members, is_shared in (([0, 2, 3], False), ([0, 3, 4], True), ([3, 4], True)):
+        group, count = dist.new_group(members), torch.ones(1)
+        if rank in members:
+            dist.all_reduce(count, group=group)
+            assert count == len(members) and groups.uses_shared_memory(group) == is_shared
+    dist.barrier()

@@ -248,3 +248,10 @@ def differs_when_told(rank):
         time.sleep(0.05)
     dist.all_reduce(torch.ones(1, dtype=torch.int32 if rank == 2 else None))
     time.sleep(999)
+
+
+def dies_between_calls(rank):
+    for index in range(9):
+        dist.all_reduce(torch.ones(300_000))
+        if (rank, index) == (3, 4):
+            os.kill(os.getpid(), signal.SIGKILL)

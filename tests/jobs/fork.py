@@ -4,17 +4,18 @@ import os
 import runpy
 import sys
 
-import torch
+import quickly
 
 size, port, *sys.argv = sys.argv[1:]
-if os.environ.get("TEST_PRELOAD"):
-    import torch._dynamo  # noqa: F401 (DistributedDataParallel and optimizers import it)
+# DistributedDataParallel and the optimizers import torch._dynamo.
+quickly.load("torch._dynamo" if os.environ.get("TEST_PRELOAD") else "torch")
+master, first, world_size = os.environ.get("TEST_PLACE", f"127.0.0.1 0 {size}").split()
 ranks = []
 for rank in range(int(size)):
     ranks.append(os.fork())
     if not ranks[-1]:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size)
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        os.environ.update(RANK=str(int(first) + rank), LOCAL_RANK=str(rank), WORLD_SIZE=world_size)
+        os.environ.update(MASTER_ADDR=master, MASTER_PORT=port)
         runpy.run_path(sys.argv[0], run_name="__main__")
         sys.exit()
 os._exit(any([os.waitpid(rank, 0)[1] for rank in ranks]))  # noqa: C419 (it must wait for all)
