@@ -8,7 +8,6 @@
 #include <stdlib.h>
 
 #define LINK_OFFSET 1009 /* jobs and their neighbours often use the ports next to the master's */
-#define COMPLAINT_NS (3 * NS_PER_S)
 #define RESTART_PATIENCE_NS (120 * NS_PER_S)
 
 /* Splits "host:port" as a rank gave it, or takes the options of `run`. */
@@ -96,7 +95,7 @@ static void open_sockets(cluster *self, const snapshot *job) {
                    link_listen(&self->server, &self->keys, self->only_loopback, port)) ||
                   (!self->is_first && !self->seniors->end.socket &&
                    link_connect(&self->seniors->end, &self->keys, self->first_endpoint, self->id));
-    if (failed && job->now_ns - self->opened_ns > COMPLAINT_NS) {
+    if (failed && job->now_ns - self->opened_ns > LINKING_NS) {
         text reason = {0};
         text_printf(&reason, "%s; choose a port other than %ld with --link-port",
                     instep_last_error(), self->port);
@@ -111,7 +110,7 @@ static void check_link(cluster *self, const snapshot *job) {
         if (job->ranks[r].view->stream_count > 1)
             self->running_ns = job->now_ns;
     bool is_linked = self->is_first ? self->follower_count > 0 : self->seniors->heard_ns != 0;
-    bool is_late = self->running_ns && job->now_ns - self->running_ns > COMPLAINT_NS;
+    bool is_late = self->running_ns && job->now_ns - self->running_ns > LINKING_NS;
     if (self->is_first && self->server.was_refused && !self->has_complained && self->running_ns) {
         say("a peer failed the handshake and gets no link; if it is a host of this job, give it "
             "the same secret");

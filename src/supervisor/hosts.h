@@ -8,6 +8,8 @@
 
 /* A host that says nothing for this long is cut off. That alone ends nothing. */
 #define SILENCE_NS (4 * NS_PER_S)
+/* A link that can be made is made within this time. */
+#define LINKING_NS (3 * NS_PER_S)
 
 /* A host that sends its beats here. */
 typedef struct {

@@ -286,9 +286,22 @@ static bool is_round_due(cluster *self, int64_t now) {
     return trouble && now - self->asked_ns >= pause_ns;
 }
 
+/* Under a launcher the link opens late, and a fault in the first call can come before it. */
+static bool awaits_hosts(const turn *at) {
+    const cluster *self = at->self;
+    if (at->now - self->opened_ns > LINKING_NS)
+        return false;
+    size_t known = 0;
+    for (const member *rank = at->all->members; rank; rank = rank->next)
+        known += rank->cast == at->of;
+    for (size_t i = 0; i < self->follower_count; i++)
+        known += self->followers[i].rank_count;
+    return known < (size_t)at->of->size;
+}
+
 void lead(turn *at) {
     cluster *self = at->self;
-    if (at->of->is_closed || self->is_done || at->news.verdict)
+    if (at->of->is_closed || self->is_done || at->news.verdict || awaits_hosts(at))
         return;
     if (self->asked.round && all_have_answered(self, at->now)) {
         json_decref(at->news.notice);

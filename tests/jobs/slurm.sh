@@ -5,6 +5,7 @@ set -eu
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo # with 127.0.0.1 alone, getaddrinfo sees no IPv4
 hostname localhost
+mount -t tmpfs none /sys/fs/cgroup # slurmd is to leave the real ones alone
 mkdir -p slurm
 export SLURM_CONF="$PWD/slurm/slurm.conf"
 cat >"$SLURM_CONF" <<END
