@@ -24,6 +24,7 @@ SlurmdPidFile=$PWD/slurm/node.pid
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
 PartitionName=all Nodes=ALL Default=YES
 END
+echo CgroupPlugin=cgroup/v1 >slurm/cgroup.conf # which, unused, needs nothing mounted
 slurmctld -D >slurm/controller.log 2>&1 &
 slurmd -D >slurm/node.log 2>&1 &
 until sinfo -h -o %t 2>/dev/null | grep -qx idle; do sleep 0.2; done
