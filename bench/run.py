@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build" / "bench"
 sys.path.insert(0, str(ROOT / "tests"))
 from harness import TORCHRUN, Jobs, free_port  # noqa: E402
+from hosts import Hosts  # noqa: E402
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -189,6 +190,26 @@ def torch_collectives():
     table("dist.all_reduce on more ranks: times Gloo", ["size", "4 ranks", "8 ranks"], rows)
 
 
+def across_hosts():
+    hosts = Hosts(Jobs(BUILD), count=2)
+    try:
+        if not hosts.are_apart:
+            print("\nacross_hosts needs the right to make network namespaces")
+            return
+        script = [ROOT / "bench" / "jobs.py", "all_reduce"]
+        nodes = [hosts.start(i, "instep", "run", "-n", 2, *hosts.place(i), *script) for i in (0, 1)]
+        results = figures("".join(node.finish().out for node in nodes))
+    finally:
+        hosts.close()
+    rows = [
+        [size_name(s), own, results["gloo", s], results["gloo", s] / own]
+        for s, own in of_kind(results, "sync").items()
+    ]
+    table(
+        "dist.all_reduce, 2 hosts of 2 ranks", ["size", "instep µs", "Gloo µs", "times Gloo"], rows
+    )
+
+
 def process_usage(process):
     fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
     threads = Path(f"/proc/{process}/task").glob("*/schedstat")
@@ -287,7 +308,15 @@ def scale():
 
 
 if __name__ == "__main__":
-    BENCHMARKS = (c_collectives, torch_collectives, overhead, steps, training_parts, scale)
+    BENCHMARKS = (
+        c_collectives,
+        torch_collectives,
+        across_hosts,
+        overhead,
+        steps,
+        training_parts,
+        scale,
+    )
     by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
     if unknown := set(sys.argv[1:]) - set(by_name):
         sys.exit(f"no such benchmark: {', '.join(sorted(unknown))}; there are {', '.join(by_name)}")

@@ -46,10 +46,10 @@ FUNCTION(listen_as) {
 FUNCTION(claim) {
     int rank = 0, size = 0;
     unsigned flags = 0;
-    const char *key = NULL;
-    if (!PyArg_ParseTuple(args, "iisI", &rank, &size, &key, &flags))
+    const char *key = NULL, *meeting = NULL;
+    if (!PyArg_ParseTuple(args, "iisI|s", &rank, &size, &key, &flags, &meeting))
         return NULL;
-    agent_claim(rank, size, hash_string(0, key), flags);
+    agent_claim(rank, size, hash_string(0, key), meeting, flags);
     Py_RETURN_NONE;
 }
 

@@ -110,7 +110,7 @@ instep_status open_world(instep_site where, int rank, int size, const engine *ev
         members[m] = m;
     if (agent_attach() == INSTEP_OK) {
         agent_serve(NULL);
-        agent_claim(rank, size, job_key(size), RANK_JOINING);
+        agent_claim(rank, size, job_key(size), NULL, RANK_JOINING);
     }
     instep_group plan = {.key = job_key(size),
                          .generation = worlds_made++,

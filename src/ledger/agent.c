@@ -129,19 +129,18 @@ int agent_dump_fd(void) {
     return dump_fd;
 }
 
-static bool meets_on_loopback(void) {
-    const char *address = env_string("MASTER_ADDR");
-    return !address || starts_with(address, "127.") || strcmp(address, "localhost") == 0;
-}
-
-static uint32_t launcher_flags(int world_size) {
-    uint32_t flags = 0;
+static uint32_t host_flags(int world_size, const char *master) {
     if (env_number("GROUP_WORLD_SIZE", 1) > 1 || env_number("SLURM_STEP_NUM_NODES", 1) > 1 ||
         env_number("OMPI_COMM_WORLD_LOCAL_SIZE", 0) < env_number("OMPI_COMM_WORLD_SIZE", 0) ||
         env_number("MPI_LOCALNRANKS", INT32_MAX) < env_number("PMI_SIZE", 0) ||
-        env_number("LOCAL_WORLD_SIZE", world_size) < env_number("WORLD_SIZE", 0) ||
-        (env_string("NODE_RANK") && !env_string("GROUP_WORLD_SIZE") && !meets_on_loopback()))
-        flags |= world_size > 1 ? RANK_OTHER_HOSTS : 0;
+        env_number("LOCAL_WORLD_SIZE", world_size) < env_number("WORLD_SIZE", 0))
+        return RANK_OTHER_HOSTS;
+    bool on_loopback = !*master || starts_with(master, "127.") || starts_with(master, "localhost:");
+    return on_loopback || env_string("GROUP_WORLD_SIZE") ? 0 : RANK_HOSTS_UNTOLD;
+}
+
+static uint32_t launcher_flags(int world_size, const char *master) {
+    uint32_t flags = world_size > 1 ? host_flags(world_size, master) : 0;
     if (env_string("TORCHELASTIC_RUN_ID"))
         flags |= RANK_ELASTIC;
     if (env_number("TORCHELASTIC_MAX_RESTARTS", 0) > 0)
@@ -149,13 +148,15 @@ static uint32_t launcher_flags(int world_size) {
     return flags;
 }
 
-void agent_claim(int rank, int world_size, uint64_t job_key, uint32_t flags) {
+void agent_claim(int rank, int world_size, uint64_t job_key, const char *meeting, uint32_t flags) {
     bool within_limits = rank >= 0 && rank < world_size && world_size <= LEDGER_MOST_RANKS;
-    flags |= launcher_flags(world_size);
     char master[300] = "";
-    if (env_string("MASTER_ADDR") && env_string("MASTER_PORT"))
+    if (meeting && *meeting)
+        snprintf(master, sizeof master, "%s", meeting);
+    else if (env_string("MASTER_ADDR") && env_string("MASTER_PORT"))
         snprintf(master, sizeof master, "%s:%s", env_string("MASTER_ADDR"),
                  env_string("MASTER_PORT"));
+    flags |= launcher_flags(world_size, master);
     uint32_t address = ledger_string(master);
     status_record *status = ledger_status_begin();
     status->master = address;

@@ -19,8 +19,11 @@ instep_status agent_attach(void);
 void agent_serve(agent_handler *handler);
 /* Where signal handlers write stacks, or -1. Forked children keep it. */
 int agent_dump_fd(void);
-/* Announces the rank as a member of the job that meets at `job_key`. */
-void agent_claim(int rank, int world_size, uint64_t job_key, uint32_t flags);
+/*
+ * Announces the rank as a member of the job `job_key`. `meeting` is the master's "host:port", or
+ * NULL or "" to take that from the environment.
+ */
+void agent_claim(int rank, int world_size, uint64_t job_key, const char *meeting, uint32_t flags);
 /* Whether the supervisor is still there. */
 bool agent_is_heard(void);
 /* How long to hold back an error that the supervisor is about to explain; 0 if there is none. */

@@ -99,6 +99,7 @@ enum {
     RANK_SPARED = 32,     /* a notebook kernel: it gets an exception and is never ended */
     RANK_UNTAPPED = 64,   /* the tap stepped aside */
     RANK_EXIT_KNOWN = 128,
+    RANK_HOSTS_UNTOLD = 256, /* the master is not on loopback, and no launcher tells of hosts */
 };
 
 typedef struct {

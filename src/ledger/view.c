@@ -56,3 +56,10 @@ const stream_view *view_group_of(const ledger_view *view, uint64_t stream) {
     const stream_view *group = within ? view_stream(view, within->group) : NULL;
     return group && group->members ? group : NULL;
 }
+
+bool view_has_met(const ledger_view *view) {
+    for (size_t i = 0; i < view->stream_count; i++)
+        if (view->streams[i].kind != STREAM_GROUP || (view->streams[i].flags & STREAM_MET))
+            return true;
+    return false;
+}

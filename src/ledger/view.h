@@ -66,5 +66,7 @@ const stream_view *view_stream(const ledger_view *view, uint64_t id);
 const call *view_call(const ledger_view *view, uint64_t stream, uint64_t position);
 /* The group that a stream belongs to, if its members are known. */
 const stream_view *view_group_of(const ledger_view *view, uint64_t stream);
+/* Whether the rank has got past the creation of its first group. */
+bool view_has_met(const ledger_view *view);
 
 #endif

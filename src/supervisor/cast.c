@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#define LATECOMER_NS (10 * NS_PER_S)
+
 static bool is_joining(const member *who) {
     return (who->state.view->flags & RANK_JOINING) && who->state.view->rank >= 0;
 }
@@ -102,6 +104,23 @@ uint32_t cast_flags(const roster *self, const cast *of) {
     return flags;
 }
 
+/*
+ * Ranks that were started by hand say nothing about hosts. Some are elsewhere if those here have
+ * met without them. They may be if they are long overdue, and then only a link can tell.
+ */
+void cast_look_for_hosts(const roster *self, cast *of, int64_t now) {
+    uint32_t flags = cast_flags(self, of);
+    int here = 0;
+    bool have_met = true;
+    for (const member *who = self->members; who && (flags & RANK_HOSTS_UNTOLD); who = who->next) {
+        here += cast_includes(self, of, who);
+        have_met &= who->cast != of || view_has_met(who->state.view);
+    }
+    bool lacks_ranks = here && here < of->size && !of->has_deserter;
+    of->is_spread |= (flags & RANK_OTHER_HOSTS) ||
+                     (lacks_ranks && (have_met || now - of->began_ns > LATECOMER_NS));
+}
+
 /* Under `run`, a rank's process may be a shell script around the one that keeps the ledger. */
 static void merge_child(rank_state *rank, const rank_state *started, bool *any_failed) {
     bool failed = started->presence == RANK_ENDED && started->exit_code != 0;
@@ -124,8 +143,7 @@ snapshot cast_snapshot(const roster *self, cast *of, int64_t now) {
     nothing = empty_view();
     const options *settings = self->settings;
     snapshot job = {.now_ns = now, .ranks = of->ranks, .size = of->size};
-    bool may_be_elsewhere =
-        of->has_deserter || settings->host_count > 1 || (cast_flags(self, of) & RANK_OTHER_HOSTS);
+    bool may_be_elsewhere = of->has_deserter || settings->host_count > 1 || of->is_spread;
     for (int r = 0; r < of->size; r++)
         of->ranks[r] = (rank_state){.presence = may_be_elsewhere ? RANK_UNKNOWN : RANK_UNSEEN,
                                     .view = &nothing,

@@ -17,6 +17,7 @@ typedef struct cast {
     int64_t began_ns, judged_ns;
     bool is_closed;   /* it has had its verdict, or has ended */
     bool has_changed; /* since it was last judged */
+    bool is_spread;   /* some of its ranks are on other hosts, though `run` was not told so */
     bool is_troubled, has_deserter;
 } cast;
 
@@ -40,6 +41,8 @@ bool cast_includes(const roster *self, const cast *of, const member *who);
 /* The flags of all of its ranks on this host, or-ed together. */
 uint32_t cast_flags(const roster *self, const cast *of);
 bool cast_has_life(const roster *self, const cast *of);
+/* Brings `is_spread` up to date. */
+void cast_look_for_hosts(const roster *self, cast *of, int64_t now);
 /* Fills in the cast's `ranks` with what this host knows. Valid until a ledger is read again. */
 snapshot cast_snapshot(const roster *self, cast *of, int64_t now);
 /* A quiet census is of all of its ranks on this host, a full one of those listed. */

@@ -109,7 +109,11 @@ static void check_link(cluster *self, const snapshot *job) {
     for (int r = 0; r < job->size && !self->running_ns; r++)
         if (job->ranks[r].view->stream_count > 1)
             self->running_ns = job->now_ns;
-    bool is_linked = self->is_first ? self->follower_count > 0 : self->seniors->heard_ns != 0;
+    bool all_are_here = true; /* as when one was merely late */
+    for (int r = 0; r < job->size; r++)
+        all_are_here &= job->ranks[r].host == self->host;
+    bool is_linked =
+        all_are_here || (self->is_first ? self->follower_count > 0 : self->seniors->heard_ns != 0);
     bool is_late = self->running_ns && job->now_ns - self->running_ns > LINKING_NS;
     if (self->is_first && self->server.was_refused && !self->has_complained && self->running_ns) {
         say("a peer failed the handshake and gets no link; if it is a host of this job, give it "

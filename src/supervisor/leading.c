@@ -167,17 +167,13 @@ void forget_followers(cluster *self) {
 }
 
 static bool is_stuck_joining(const snapshot *job) {
-    for (int r = 0; r < job->size; r++) {
-        const ledger_view *view = job->ranks[r].view;
-        for (size_t i = 0; i < view->stream_count; i++)
-            if (view->streams[i].kind != STREAM_GROUP || (view->streams[i].flags & STREAM_MET))
-                return false;
-    }
+    for (int r = 0; r < job->size; r++)
+        if (view_has_met(job->ranks[r].view))
+            return false;
     return true;
 }
 
-/* Ranks that no host accounts for are blamed only if a host that had started would have been heard.
- */
+/* Ranks that no host accounts for are blamed only if their host would have been heard. */
 static void explain_gaps(const cluster *self, cast *of, const snapshot *job) {
     const senior *lost = NULL;
     for (size_t i = COUNT_OF(self->seniors); i--;)

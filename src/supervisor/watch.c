@@ -115,8 +115,9 @@ static void link_if_spread(supervisor *self) {
             self->cluster = NULL;
         }
     }
-    if (self->settings->mode == MODE_RUN || self->linked || !newest ||
-        !(cast_flags(&self->roster, newest) & RANK_OTHER_HOSTS))
+    if (newest)
+        cast_look_for_hosts(&self->roster, newest, now_ns());
+    if (self->settings->mode == MODE_RUN || self->linked || !newest || !newest->is_spread)
         return;
     self->linked = newest;
     self->cluster = cluster_open(self->settings, &self->roster, newest, self->host);

@@ -61,12 +61,12 @@ def _seconds(timeout: timedelta | None) -> float:
     return timeout.total_seconds() if timeout else 0.0
 
 
-def _begin_world(number: int, size: int, job_key: str, timeout_s: float) -> Any:
+def _begin_world(number: int, size: int, job_key: str, timeout_s: float, master: str = "") -> Any:
     from instep.tap.groups import Group, world
 
     if world.joining and (world.rank, world.size) == (number, size):
         return world.joining
-    rank.join(number, size, job_key)
+    rank.join(number, size, job_key, master)
     world.begin(number, size)
     world.joining = Group("0", _DEFAULT, list(range(size)), timeout_s, is_default=True)
     return world.joining
@@ -112,7 +112,8 @@ def _rendezvous(original: Function) -> Function:
                 from instep.tap.waits import while_waiting
 
                 timeout_s = _seconds(options.get("timeout"))
-                group = _begin_world(number, size, meeting, timeout_s)
+                master = parts.netloc if parts.scheme == "tcp" else ""
+                group = _begin_world(number, size, meeting, timeout_s, master)
                 first = while_waiting(
                     group.native.creation().begin_wait(timeout_s, True), next, steps
                 )

@@ -110,11 +110,11 @@ def announce_early() -> None:
         _native.claim(number, number + 1, "", 0)
 
 
-def join(number: int, world_size: int, job_key: str) -> None:
+def join(number: int, world_size: int, job_key: str, master: str = "") -> None:
     global joined, fault_folder
     joined, fault_folder = True, None
     if attach():
-        _native.claim(number, world_size, job_key, _native.RANK_JOINING)
+        _native.claim(number, world_size, job_key, _native.RANK_JOINING, master)
 
 
 def _list_threads() -> None:
