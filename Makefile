@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.16.0
 FUZZ_SECONDS ?= 600
 PYTEST_FLAGS ?= -n 2
+# PYTHON:TORCH pairs for test-versions
+VERSIONS ?= python3.10:2.7.1 $(PYTHON):2.16.0
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -20,6 +22,7 @@ FUZZ_BUILD = $(call build,fuzz,-DINSTEP_FUZZ=ON -DCMAKE_C_COMPILER=clang -DINSTE
 COMMA := ,
 
 .PHONY: install demo test test-c test-python lint format fuzz bench soak dist clean test-tools
+.PHONY: test-workloads test-packages test-versions
 
 install: $(VENV)/.installed
 
@@ -56,8 +59,17 @@ endif
 test-python: install test-tools
 	pytest $(PYTEST_FLAGS)
 
+test-workloads: install
+	pytest -m slow tests/test_workloads.py
+
+test-packages: install dist
+	pytest -m slow tests/test_packages.py
+
+test-versions: dist
+	scripts/test-versions.sh '$(VERSIONS)' $(PYTEST_FLAGS)
+
 lint: install test-tools
-	clang-format --dry-run --Werror $(C_FILES)
+	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
 	ruff format --check --quiet .
 	ruff check --quiet .
 	mypy

@@ -65,6 +65,10 @@ def resnet():
     return timm.create_model("resnet18"), torch.randn(8, 3, 112, 112)
 
 
+def wide_net():
+    return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), torch.randn(4, 1024)
+
+
 def trainer(model, batch, optimizer=None, backward=torch.Tensor.backward):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1e-6)
 
@@ -132,7 +136,7 @@ def steps():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     models = {
-        "100MB": (nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), torch.randn(4, 1024)),
+        "100MB": wide_net(),
         "ResNet-18": resnet(),
         "distilgpt2": (GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.randint(50000, (1, 32))),
     }
@@ -145,6 +149,20 @@ def steps():
             {who: trainer(model, batch) for who, model in wrapped.items()}, rounds=3, batch_s=0.3
         ).items():
             show(f"{who}/{name}", 0, seconds * 1e3)
+
+
+def replica_check():
+    """On the model that has the most weights for the least work."""
+    from instep import parallel
+    from instep.parallel import replicas
+
+    net, batch = wide_net()
+    step = trainer(parallel.DistributedDataParallel(net, check_replicas=False), batch)
+    times = in_turns({"step": step, "check": lambda: replicas.check(net, None)})
+    checks = sum(map(replicas.is_due, range(10_000)))
+    share = times["check"] * checks / (times["step"] * 10_000) * 100
+    if dist.get_rank() == 0:
+        print(json.dumps([["% of 10,000 steps with 100 MB of gradients", share]]))
 
 
 def batch_norm():

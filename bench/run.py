@@ -274,7 +274,7 @@ def steps():
 
 
 def training_parts():
-    for job, ranks in (("mixed_precision", 1), ("batch_norm", 2)):
+    for job, ranks in (("mixed_precision", 1), ("batch_norm", 2), ("replica_check", 2)):
         table(
             job.replace("_", " ").capitalize(),
             ["what", "figure"],

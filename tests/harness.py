@@ -97,6 +97,10 @@ class Job:
         assert self.report_path.exists(), self.err
         return json.loads(self.report_path.read_text())
 
+    @property
+    def losses(self):
+        return json.loads(re.search(r"LOSSES (.*)", self.out)[1])
+
     def party(self, rank):
         return next(party for party in self.report["parties"] if rank in party["ranks"])
 

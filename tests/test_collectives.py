@@ -1,8 +1,5 @@
 """Shared memory gives right results, and frameworks give the same results as on Gloo."""
 
-import json
-import re
-
 import pytest
 import torch
 from harness import marked_line
@@ -42,15 +39,11 @@ def test_errors_need_no_supervisor(jobs):
     assert "DONE" in job.out and job.err.count("the job is not watched") == 1
 
 
-def losses_of(job):
-    return json.loads(re.search(r"LOSSES (.*)", job.finish().out)[1])
-
-
 @serves_reductions
 def test_ddp_hooks_join_compile_fsdp_and_tensor_parallelism_match_gloo(jobs):
-    on_gloo = losses_of(jobs.unsupervised("frameworks.py:everything", 4, env=NO_GPU))
+    on_gloo = jobs.unsupervised("frameworks.py:everything", 4, env=NO_GPU).finish().losses
     job = jobs.forked("frameworks.py:everything", 4, env=NO_GPU)
-    assert losses_of(job) == pytest.approx(on_gloo, rel=1e-4)
+    assert job.finish().losses == pytest.approx(on_gloo, rel=1e-4)
     assert "instep" not in job.err
 
 

@@ -7,10 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
-from harness import JOBS
+from harness import JOBS, marked_line
+
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 
 def instep(*arguments, **how):
@@ -221,12 +224,29 @@ def test_another_user_can_read_no_ledger_and_no_tensor(jobs):
     shared = [fd for fd in Path(f"/proc/{rank}/fd").iterdir() if "instep-" in os.readlink(fd)]
     assert len(shared) == 2
     for path in shared:
-        assert subprocess.run(
-            ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "cat", path],
-            capture_output=True,
-        ).returncode
+        assert subprocess.run([*AS_NOBODY, "cat", path], capture_output=True).returncode
     (job.folder / "go").touch()
     job.finish()
+
+
+def test_a_user_who_is_not_root_gets_the_verdict_and_the_line(jobs):
+    if os.geteuid() or not shutil.which("setpriv"):
+        pytest.skip("needs root, to act as another user")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        # This Python may lie where only root can read. The user gets that one right, and no other.
+        may_read = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+        run = ["instep", "run", "-n", 2, "--timeout", 8, *jobs.script("faults.py:opens_a_pipe")]
+        job = jobs.start(*AS_NOBODY, *may_read, *run, folder=folder).finish(75)
+        assert job.report["suspects"] == [1] and job.report_path.stat().st_uid == 65534
+        assert job.line_of(1) == marked_line("faults.py", "opens_a_pipe")
+
+
+def test_a_fault_in_one_job_leaves_another_in_the_same_folder_alone(jobs):
+    healthy = jobs.forked("healthy.py:waits_for_a_file", 2).await_output("READY", 2)
+    assert jobs.forked("faults.py:other_dtype", 3).finish(70).report["world_size"] == 3
+    (healthy.folder / "go").touch()
+    assert healthy.finish().out.count("DONE") == 2 and "instep" not in healthy.err
 
 
 def test_doctor_passes_here():

@@ -7,6 +7,7 @@ import sys
 import harness
 import pytest
 from harness import JOBS, ROOT
+from manual import blocks
 
 EXAMPLES = ROOT / "examples"
 
@@ -53,6 +54,12 @@ def test_c_programs_build_against_the_installed_library_train_and_get_verdicts(j
     flags = "$(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs instep)"
     flags += " -Wl,-rpath,$PWD/prefix/lib"
     shell(f"cc -O2 -o digits '{EXAMPLES}/c/digits.c' {flags} -lm")
+    (tmp_path / "manual.c").write_text(
+        "#include <instep/collective.h>\n#include <stdio.h>\n"
+        "int main(void) { float x[] = {2}; size_t n = 1;\n"
+        f'{blocks("docs/c-api.md", "c")[0]} printf("%g\\n", *x); }}'
+    )
+    shell(f"cc -o manual manual.c {flags}")
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.20)\nproject(user C)\nfind_package(instep 0.1 REQUIRED)\n"
         f'add_executable(faulty "{JOBS}/faulty.c")\ntarget_link_libraries(faulty instep::instep)\n'
@@ -61,6 +68,7 @@ def test_c_programs_build_against_the_installed_library_train_and_get_verdicts(j
     rows = zip(*load_digits(return_X_y=True), strict=True)
     (tmp_path / "digits.txt").write_text("".join(f"{y} {' '.join(map(str, x))}\n" for x, y in rows))
     run = ["instep", "run", "-n", "3", "--no-python"]
+    assert jobs.start(*run, "./manual").finish().out.split() == ["6"] * 3
     assert percentage(jobs.start(*run, "./digits", "digits.txt")) >= 95
     lines = (JOBS / "faulty.c").read_text().splitlines()
     for verdict, options, code in (

@@ -7,6 +7,7 @@ import sys
 import pytest
 from harness import JOBS, ROOT, free_port, marked_line, shell
 from hosts import assert_same_verdict, sh
+from manual import blocks
 
 MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Open MPI")
@@ -78,9 +79,9 @@ def test_under_a_real_slurm(jobs, way):
         pytest.skip("needs namespaces")
     script = jobs.script("faults.py:other_dtype")
     if way == "run under srun":
-        place = "--nnodes $SLURM_NNODES --node-rank $SLURM_NODEID --master-addr $SLURMD_NODENAME"
-        each_node = ["sh", "-c", f'exec instep run -n 3 {place} "$@"', "sh"]
-        command = ["srun", "--ntasks-per-node", 1, *each_node, *script]
+        (recipe,) = (block for block in blocks("docs/clusters.md", "sh") if "srun" in block)
+        recipe = recipe.replace("-n gpu", "-n 3").replace("train.py", " ".join(map(str, script)))
+        command = ["salloc", "--nodes", 1, "bash", "-c", recipe]
     else:
         command = ["instep", "watch", "--", "srun", "-n", 3, *rank_from("SLURM_PROCID"), *script]
     job = jobs.start(*apart, "sh", JOBS / "slurm.sh", *command, env=three_ranks_on_loopback())

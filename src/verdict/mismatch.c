@@ -135,6 +135,35 @@ static const call *creation_of(const ledger_view *view, uint64_t group) {
     return NULL;
 }
 
+/* Whether one of `members` made another group where `rank` made `group`. */
+static bool find_other_group(judging *self, int rank, uint64_t group, const int32_t *members,
+                             size_t count) {
+    const snapshot *job = self->job;
+    const call *own = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (members[i] < 0 || members[i] >= job->size || !rank_is_observed(&job->ranks[members[i]]))
+            continue;
+        const ledger_view *theirs = job->ranks[members[i]].view;
+        if (view_stream(theirs, group))
+            continue;
+        own = own ? own : creation_of(job->ranks[rank].view, group);
+        if (!own)
+            return false;
+        const call *other = creation_at(theirs, own);
+        if (other && other->count != own->count)
+            return report_position(self, NULL, own->stream, own->position,
+                                   MAX(own->time_ns, other->time_ns), NUANCE_MEMBER_LISTS);
+    }
+    return false;
+}
+
+static const stream_view *newest_group(const ledger_view *view) {
+    for (size_t i = view->call_count; i--;)
+        if (view->calls[i].op == OP_NEW_GROUP)
+            return view_stream(view, view->calls[i].count);
+    return NULL;
+}
+
 /*
  * Ranks may make different groups at one position, as long as none of them then needs a member that
  * made another. So this starts from a wait, not from the creations.
@@ -142,17 +171,16 @@ static const call *creation_of(const ledger_view *view, uint64_t group) {
 static bool find_creation_mismatch(judging *self, int rank, const call *awaited, const gate *at) {
     const snapshot *job = self->job;
     const stream_view *group = view_group_of(job->ranks[rank].view, awaited->stream);
-    const call *own = group && !(group->flags & STREAM_MET) && at->missing_count
-                          ? creation_of(job->ranks[rank].view, group->id)
-                          : NULL;
-    for (size_t i = 0; own && i < at->missing_count; i++) {
-        const ledger_view *theirs = job->ranks[at->missing[i]].view;
-        const call *other = view_stream(theirs, group->id) ? NULL : creation_at(theirs, own);
-        if (other && other->count != own->count)
-            return report_position(self, NULL, own->stream, own->position,
-                                   MAX(own->time_ns, other->time_ns), NUANCE_MEMBER_LISTS);
-    }
-    return false;
+    if (group && !at->any && find_other_group(self, rank, group->id, at->members, at->member_count))
+        return true;
+    if (!at->missing_count || at->any || might_still_arrive(&job->ranks[at->missing[0]]))
+        return false;
+    /* Gloo may let a rank out of such a creation: it finds the other group's addresses under the
+     * same name. That rank may then run to its end, and is missed later. */
+    const stream_view *theirs = newest_group(job->ranks[at->missing[0]].view);
+    return theirs && theirs->members && (theirs->flags & STREAM_MET) &&
+           find_other_group(self, at->missing[0], theirs->id, theirs->members->ranks,
+                            theirs->members->count);
 }
 
 static bool find_mismatch_behind_waits(judging *self) {

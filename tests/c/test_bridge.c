@@ -17,7 +17,7 @@ typedef struct rank {
     uint64_t host;
     void (*body)(struct rank *self);
     letter open[2 * MOST_RANKS];
-    size_t open_count, bytes_sent;
+    size_t open_count, bytes_sent, misfits; /* under post_office, since a worker may deliver */
     pthread_t thread;
 } rank;
 
@@ -45,7 +45,7 @@ static bool is_delivered(rank *self, const letter *one) {
     span *box = &mailboxes[one->peer][self->group.rank];
     if (!box->bytes)
         return false;
-    self->player.wrong += box->bytes != one->bytes.bytes;
+    self->misfits += box->bytes != one->bytes.bytes;
     copy_to(window(one->bytes, 0, box->bytes), box->data);
     *box = (span){0};
     return true;
@@ -112,7 +112,7 @@ static uint64_t run(const char *hosts, void (*body)(rank *self)) {
         pthread_join(ranks[r].thread, NULL);
     pthread_barrier_destroy(&all_have_joined);
     for (int r = 0; r < size; r++) {
-        assert_int_equal(ranks[r].player.wrong, 0);
+        assert_int_equal((size_t)ranks[r].player.wrong + ranks[r].misfits, 0);
         assert_int_equal(ranks[r].player.digest, ranks[0].player.digest);
     }
     return ranks[0].player.digest;

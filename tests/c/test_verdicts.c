@@ -63,11 +63,58 @@ TEST(a_rank_that_cannot_be_seen_is_never_blamed) {
     expect(SAMPLE_CUT_OFF, VERDICT_TRANSPORT, BASIS_TIMED, -1);
 }
 
+/* Ranks 0 and 1 made a pair and then a trio. Rank 2 made only the trio, in the pair's place. */
+TEST(a_rank_that_gloo_let_out_of_the_wrong_group_is_still_a_mismatch) {
+    enum { CREATIONS = 9, PAIR, TRIO, EARLY_TRIO };
+    const member_list pair = {(int32_t[]){0, 1}, 2, 1}, trio = {(int32_t[]){0, 1, 2}, 3, 2};
+    const uint64_t ids[] = {PAIR, TRIO, EARLY_TRIO};
+    stream_view groups[3];
+    call made[3];
+    for (int i = 0; i < 3; i++) {
+        groups[i] = (stream_view){.id = ids[i],
+                                  .group = ids[i],
+                                  .issued = 1,
+                                  .name = "",
+                                  .members = i ? &trio : &pair,
+                                  .stack = &empty_stack,
+                                  .kind = STREAM_GROUP,
+                                  .flags = ids[i] == TRIO ? 0 : STREAM_MET};
+        made[i] = (call){.op = OP_NEW_GROUP,
+                         .stream = CREATIONS,
+                         .position = 2 + (ids[i] == TRIO),
+                         .count = ids[i],
+                         .site.stack = &empty_stack};
+    }
+    wait_view wait = {.call = made[1], .stack = &empty_stack, .detail = ""};
+    wait.call.stream = TRIO;
+    wait.call.position = 1;
+    ledger_view views[3];
+    rank_state ranks[3];
+    for (int r = 0; r < 3; r++) {
+        views[r] = empty_view();
+        views[r].rank = r;
+        views[r].streams = r < 2 ? groups : groups + 2;
+        views[r].calls = r < 2 ? made : made + 2;
+        views[r].stream_count = views[r].call_count = r < 2 ? 2 : 1;
+        views[r].waits = &wait;
+        views[r].wait_count = r < 2;
+        ranks[r] = (rank_state){
+            .presence = r < 2 ? RANK_ALIVE : RANK_ENDED, .view = &views[r], .host = ""};
+    }
+    finding found;
+    assert_int_equal(judge(&(snapshot){.now_ns = NS_PER_S, .ranks = ranks, .size = 3}, &found),
+                     INSTEP_OK);
+    assert_int_equal(found.verdict, VERDICT_MISMATCH);
+    assert_true(found.suspect_count == 1 && found.suspects[0] == 2);
+    finding_free(&found);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ten_thousand_random_programs_get_the_right_verdict_and_no_false_one),
         cmocka_unit_test(a_chain_through_tensor_pipeline_and_data_groups_leads_to_its_root),
         cmocka_unit_test(a_rank_that_cannot_be_seen_is_never_blamed),
+        cmocka_unit_test(a_rank_that_gloo_let_out_of_the_wrong_group_is_still_a_mismatch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,79 @@
+"""The manual's commands and code work as they are printed, and its links lead somewhere."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT
+from manual import PAGES, blocks
+
+
+def commands():
+    """Each shell command in the manual, as a list of words."""
+    for page in PAGES:
+        for block in blocks(page, "sh"):
+            for line in block.replace("\\\n", " ").splitlines():
+                if words := shlex.split(line, comments=True):
+                    yield words
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text())
+    for file, anchor in links:
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), f"{page} links to {file}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_option_and_make_target_exists():
+    text = "\n".join((ROOT / page).read_text() for page in PAGES)
+    helps = "".join(
+        subprocess.check_output(["instep", command, "--help"], text=True)
+        for command in ("run", "watch", "status", "report")
+    )
+    ours = set(re.findall(r"`(?:instep \w+ )?(--[a-z-]+)", text))
+    for words in commands():
+        if words[0] == "instep":
+            ours |= {word for word in words[: [*words, "--"].index("--")] if word.startswith("--")}
+    torchruns = {"--local-rank", "--local", "--rdzv-endpoint", "--tee", "--redirects"}
+    assert len(ours) > 15 and not {flag for flag in ours - torchruns if flag not in helps}
+    targets = set(re.findall(r"(?:^|`|: |, )make ([a-z-]+)", text, re.M))
+    assert len(targets) > 5
+    assert targets <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+
+
+def test_the_readmes_and_the_cluster_pages_launches(hosts, jobs, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import os; os.write(1, b'%d ' % int(os.environ['RANK']))")
+    alone, on_hosts = (
+        words for words in commands() if words[:2] == ["instep", "run"] and words[-1] == "train.py"
+    )
+    assert sorted(jobs.start(*alone).finish().out.split()) == list("0123")
+    here = {"node0": hosts.master, "29500": hosts.port, "4": hosts.count, "train.py": script}
+    nodes = [
+        hosts.start(index, *((here | {"$I": index}).get(word, word) for word in on_hosts))
+        for index in range(hosts.count)
+    ]
+    assert sorted(int(rank) for node in nodes for rank in node.finish().out.split()) == [*range(24)]
+
+
+def test_the_manuals_watch_and_spawn(jobs, tmp_path):
+    watching, spawning = blocks("docs/running.md", "python")
+    (tmp_path / "job.py").write_text(f"import torch\n{watching}{spawning}print(results)")
+    job = jobs.start(sys.executable, "job.py").finish()
+    assert job.out == "[tensor([2., 2., 2.]), tensor([2., 2., 2.])]\n"
+
+
+def test_the_python_in_the_manual_runs_on_two_ranks(jobs):
+    pages = ("docs/verdicts.md", "docs/parallel.md", "docs/amp.md")
+    env = {
+        "TEST_BLOCKS": json.dumps([blocks(page, "python") for page in pages]),
+        "TEST_PRELOAD": "1",
+    }
+    assert jobs.forked("manual_code.py:runs_each_page", 2, env=env).finish().out.count("DONE") == 2

@@ -1,0 +1,38 @@
+"""Real frameworks and pretrained models, unchanged and then with a bug: make test-workloads."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from harness import JOBS, ROOT, TORCHRUN, free_port, marked_line
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+ENV = {
+    "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+def command(name):
+    script = JOBS / "workloads" / f"with_{name}.py"
+    if name == "lightning":
+        return [sys.executable, script]
+    if name == "trainer":
+        place = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+        return [*TORCHRUN, *place, script, ROOT / "LICENSE"]
+    # Only this mode of accelerate's launcher starts several ranks without MPI.
+    place = ["--multi_gpu", "--num_processes", 2, "--main_process_port", free_port()]
+    return ["accelerate", "launch", *place, script]
+
+
+@pytest.mark.parametrize("name", ["trainer", "lightning", "accelerate"])
+def test_the_losses_are_the_same_and_a_planted_bug_is_found(jobs, name):
+    alone = jobs.start(*command(name), env=ENV).finish()
+    watched = jobs.start("instep", "watch", "--", *command(name), env=ENV).finish()
+    assert len(alone.losses) >= 4 and watched.losses == pytest.approx(alone.losses, rel=1e-5)
+    assert "instep:" not in watched.err
+
+    job = jobs.start("instep", "watch", "--", *command(name), "bug", env=ENV).finish(70)
+    assert (job.report["verdict"], job.report["suspects"]) == ("mismatch", [0])
+    assert job.line_of(0) == marked_line(f"workloads/with_{name}.py", "bug")
