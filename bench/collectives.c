@@ -158,6 +158,7 @@ int main(int count, char **arguments) {
     /* Written, so that each page is its own; zeros stay finite however often they are summed. */
     explicit_bzero(sent, room);
     explicit_bzero(received, room);
+    time_batch(BARRIER, 0, 500000); /* until each rank has settled on a core */
     for (int what = 0; what < KINDS; what++)
         for (size_t i = 0; i < (what == BARRIER ? 1 : sizeof sizes / sizeof *sizes); i++)
             if (count < 2 || strstr(arguments[1], names[what]))

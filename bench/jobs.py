@@ -15,27 +15,28 @@ from torch.nn.parallel import DistributedDataParallel
 
 def show(name, size, value):
     if dist.get_rank() == 0:
-        print(name, size, value)
+        os.write(1, f"{name} {size} {value}\n".encode())
 
 
-def in_turns(actions, rounds=5, batch_s=0.03):
+def time_batch(action, calls):
+    """Seconds a call, on the slowest rank."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        action()
+    slowest = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.item()
+
+
+def in_turns(actions, rounds=9, batch_s=0.03):
     """Seconds a call for each action: the median over batches, which take turns."""
-
-    def batch(action, calls):
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(calls):
-            action()
-        slowest = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        return slowest.item()
-
     calls = {
-        name: int(batch_s / min(batch(action, 1), batch(action, 1))) + 1
+        name: int(batch_s / min(time_batch(action, 1), time_batch(action, 1))) + 1
         for name, action in actions.items()
     }
     times = [
-        {name: batch(action, calls[name]) for name, action in actions.items()}
+        {name: time_batch(action, calls[name]) for name, action in actions.items()}
         for _ in range(rounds)
     ]
     return {name: statistics.median(row[name] for row in times) for name in actions}
@@ -101,7 +102,18 @@ def recording():
         os.sched_setaffinity(int(thread), [0])
     tapped = time_calls()
     patching.undo_all()
-    added = tapped - time_calls()
+    plain = time_calls()
+    added, operator = tapped - plain, torch.ops.c10d.allreduce_.default._handle
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(
+        "allreduce_",
+        lambda keys, *args: operator.redispatch_boxed(keys & below, *args),
+        "BackendSelect",
+        with_keyset=True,
+    )
+    show("empty", 0, (time_calls() - plain) * 1e6)
+    show("plain", 0, plain * 1e6)
     show("added", 0, added * 1e6)
     show("calls", 0, calls)
     show("share", 0, added * calls / step_s * 100)
@@ -131,24 +143,28 @@ def steady():
         step()
 
 
-def steps():
-    from instep import parallel
+def distilgpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    models = {
-        "100MB": wide_net(),
-        "ResNet-18": resnet(),
-        "distilgpt2": (GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.randint(50000, (1, 32))),
+    return GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.randint(50000, (1, 32))
+
+
+def steps():
+    """Times a few steps whenever it is told to, so that two live jobs can take turns."""
+    from instep import parallel
+
+    net, batch = globals()[sys.argv[2]]()
+    trainers = {
+        "stock": trainer(DistributedDataParallel(copy.deepcopy(net)), batch),
+        "instep": trainer(parallel.DistributedDataParallel(net), batch),
     }
-    for name, (net, batch) in models.items():
-        wrapped = {
-            "stock": DistributedDataParallel(copy.deepcopy(net)),
-            "instep": parallel.DistributedDataParallel(net),
-        }
-        for who, seconds in in_turns(
-            {who: trainer(model, batch) for who, model in wrapped.items()}, rounds=3, batch_s=0.3
-        ).items():
-            show(f"{who}/{name}", 0, seconds * 1e3)
+    for step in [*trainers.values()] * 3:  # both wrappers plan their buckets again at first
+        step()
+    show("READY", 0, 0)
+    with open(f"{sys.argv[3]}-{dist.get_rank()}") as orders:
+        for order in orders:
+            who, count = order.split()
+            show(who, 0, time_batch(trainers[who], int(count)) * 1e3)
 
 
 def replica_check():

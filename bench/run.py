@@ -1,5 +1,7 @@
 """Runs the benchmarks, or those that are named, and prints tables. docs/benchmarks.md has the method."""
 
+import contextlib
+import itertools
 import json
 import math
 import os
@@ -7,6 +9,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -190,24 +193,27 @@ def torch_collectives():
     table("dist.all_reduce on more ranks: times Gloo", ["size", "4 ranks", "8 ranks"], rows)
 
 
-def across_hosts():
-    hosts = Hosts(Jobs(BUILD), count=2)
-    try:
+def on_two_hosts(rate):
+    with contextlib.closing(Hosts(Jobs(BUILD), count=2)) as hosts:
         if not hosts.are_apart:
-            print("\nacross_hosts needs the right to make network namespaces")
-            return
+            sys.exit("across_hosts needs the right to make network namespaces")
+        for name in hosts.names if rate else ():
+            output(
+                *f"tc -n {name} qdisc add dev eth0 root tbf rate {rate} burst 256k latency 50ms".split()
+            )
         script = [ROOT / "bench" / "jobs.py", "all_reduce"]
         nodes = [hosts.start(i, "instep", "run", "-n", 2, *hosts.place(i), *script) for i in (0, 1)]
-        results = figures("".join(node.finish().out for node in nodes))
-    finally:
-        hosts.close()
+        return figures("".join(node.finish().out for node in nodes))
+
+
+def across_hosts():
+    """An unshaped link between namespaces is only another copy in memory, unlike any network."""
+    links = [on_two_hosts(rate) for rate in (None, "1gbit")]
     rows = [
-        [size_name(s), own, results["gloo", s], results["gloo", s] / own]
-        for s, own in of_kind(results, "sync").items()
+        [size_name(s), *(r["gloo", s] / r["sync", s] for r in links)]
+        for s in of_kind(links[0], "sync")
     ]
-    table(
-        "dist.all_reduce, 2 hosts of 2 ranks", ["size", "instep µs", "Gloo µs", "times Gloo"], rows
-    )
+    table("dist.all_reduce, 2 hosts of 2 ranks: times Gloo", ["size", "unshaped", "1 Gbit/s"], rows)
 
 
 def process_usage(process):
@@ -226,8 +232,10 @@ def share_of_a_core(process, seconds):
 
 def overhead():
     added = figures(output(*ranks_of("recording", 1, "--no-shm")))
-    rows = [["recording: µs added to a call", added["added", 0]]]
-    rows += [
+    rows = [
+        ["Gloo's all_reduce on one rank, µs", added["plain", 0]],
+        ["recording: µs added to it", added["added", 0]],
+        ["an empty Python kernel: µs added to it", added["empty", 0]],
         ["recording: calls in a ResNet-18 DDP step", added["calls", 0]],
         ["recording: % of that step", added["share", 0]],
     ]
@@ -246,23 +254,41 @@ def overhead():
     table("The cost of checking", ["what", "figure"], rows)
 
 
+def time_steps(model, count):
+    """Milliseconds a step, by launcher and wrapper. Both jobs stay alive, and take turns."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        running = {}
+        for launcher, options in (("torchrun", ["torchrun"]), ("instep", [])):
+            pipes = [f"{folder}/{launcher}-{rank}" for rank in (0, 1)]
+            for pipe in pipes:
+                os.mkfifo(pipe)
+            job = Jobs(folder).start(*ranks_of("steps", 2, *options), model, f"{folder}/{launcher}")
+            stack.callback(job.close)
+            job.await_output("READY")
+            running[launcher] = job, [stack.enter_context(open(p, "w", 1)) for p in pipes]
+        times = defaultdict(list)
+        for turn, wrapper, launcher in itertools.product(
+            range(3 * ROUNDS), ("stock", "instep"), running
+        ):
+            job, pipes = running[launcher]
+            for pipe in pipes:
+                print(wrapper, count, file=pipe)
+            job.await_output(f"{wrapper} 0 ", turn + 1)
+            times[launcher, wrapper].append(figures(job.out)[wrapper, 0])
+    return {key: statistics.median(values) for key, values in times.items()}
+
+
 def steps():
-    results = in_turns(
-        {"torchrun": ranks_of("steps", 2, "torchrun"), "instep run": ranks_of("steps", 2)}
-    )
     rows = []
-    for model in (name[6:] for name, _ in results if name.startswith("stock/")):
-        stock, own = results[f"stock/{model}", 0], results[f"instep/{model}", 0]
-        rows.append(
-            [
-                model,
-                stock["torchrun"],
-                *(
-                    stock["torchrun"] / ms
-                    for ms in (stock["instep run"], own["instep run"], own["torchrun"])
-                ),
-            ]
-        )
+    for name, model, count in (
+        ("100 MB of gradients", "wide_net", 4),
+        ("ResNet-18", "resnet", 2),
+        ("distilgpt2", "distilgpt2", 1),
+    ):
+        times = time_steps(model, count)
+        stock = times["torchrun", "stock"]
+        others = (("instep", "stock"), ("instep", "instep"), ("torchrun", "instep"))
+        rows.append([name, stock, *(stock / times[key] for key in others)])
     head = [
         "model",
         "stock DDP, torchrun, ms",
@@ -311,11 +337,11 @@ if __name__ == "__main__":
     BENCHMARKS = (
         c_collectives,
         torch_collectives,
-        across_hosts,
         overhead,
         steps,
         training_parts,
         scale,
+        across_hosts,
     )
     by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
     if unknown := set(sys.argv[1:]) - set(by_name):

@@ -4,7 +4,18 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
+#include <string.h>
+
+/* Not getrusage, whose peak includes that of the process that started this one. */
+static double peak_megabytes(void) {
+    char line[256] = "";
+    FILE *status = fopen("/proc/self/status", "re");
+    while (status && fgets(line, sizeof line, status) && strncmp(line, "VmHWM:", 6) != 0)
+        continue;
+    if (status)
+        fclose(status);
+    return strtod(line + 6, NULL) / 1024;
+}
 
 int main(int count, char **arguments) {
     pool memory = {0};
@@ -18,11 +29,9 @@ int main(int count, char **arguments) {
     report_render_html(&page, report);
     free(json_dumps(report, JSON_COMPACT));
     double seconds = now_seconds() - start;
-    struct rusage used;
-    getrusage(RUSAGE_SELF, &used);
     int lines = 0;
     for (size_t i = 0; i < shown.length; i++)
         lines += shown.bytes[i] == '\n';
-    printf("%d %.4f %.0f %d\n", job.size, seconds, (double)used.ru_maxrss / 1024, lines);
+    printf("%d %.4f %.0f %d\n", job.size, seconds, peak_megabytes(), lines);
     return found.suspect_count != 1 || found.suspects[0] != SAMPLE_CULPRIT;
 }
