@@ -1,7 +1,7 @@
 /*
  * Plays hosts 1 to 255 of a healthy job of 8 ranks each, for a real `instep run` on loopback to
- * lead. Each beats four times a second, with 25 calls a beat. Arguments: the link's port, and
- * seconds. Prints how many hosts the leader answered.
+ * lead. Each beats four times a second, with 25 calls a beat. Arguments: the link's port,
+ * seconds, and the master's port. Prints how many hosts the leader answered.
  */
 #include "supervisor/link.h"
 #include "supervisor/wire.h"
@@ -36,11 +36,13 @@ int main(int count, char **arguments) {
     static link_end ends[HOSTS];
     static bool was_answered[HOSTS];
     char endpoint[64];
-    if (count != 3)
+    if (count != 4)
         return 2;
     snprintf(endpoint, sizeof endpoint, "tcp://127.0.0.1:%ld", strtol(arguments[1], NULL, 10));
+    long master_port = strtol(arguments[3], NULL, 10);
     for (int h = 0; h < HOSTS; h++)
-        if ((h % HOSTS_PER_CONTEXT == 0 && link_keys_load(&keys[h / HOSTS_PER_CONTEXT])) ||
+        if ((h % HOSTS_PER_CONTEXT == 0 &&
+             link_keys_load(&keys[h / HOSTS_PER_CONTEXT], master_port)) ||
             link_connect(&ends[h], &keys[h / HOSTS_PER_CONTEXT], endpoint, 2 * (uint64_t)h + 1))
             return fprintf(stderr, "%s\n", instep_last_error()), 1;
     parcel reply = {0};

@@ -322,7 +322,7 @@ def scale():
     place = ["--nnodes", 256, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", port]
     jobs = Jobs(BUILD)
     leader = jobs.start("instep", "run", "-n", 8, *place, "--no-python", "sleep", 60, env=secret)
-    others = jobs.start(BUILD / "bench" / "bench_leader", port + 1009, 16, env=secret)
+    others = jobs.start(BUILD / "bench" / "bench_leader", port + 1009, 16, port, env=secret)
     time.sleep(4)
     share = share_of_a_core(leader.process.pid, 10)
     table(

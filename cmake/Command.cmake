@@ -9,7 +9,7 @@ if(NOT NEEDED_FOUND)
 endif()
 
 file(GLOB supervisor_sources CONFIGURE_DEPENDS
-     src/verdict/*.c src/report/*.c src/supervisor/*.c src/supervisor/*/*.c)
+     src/verdict/*.c src/report/*.c src/supervisor/*.c)
 add_library(instep_supervisor STATIC ${supervisor_sources})
 target_link_libraries(instep_supervisor PUBLIC instep_core PkgConfig::NEEDED ${CMAKE_DL_LIBS})
 

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -85,6 +86,27 @@ def test_a_wrong_secret_gives_no_link_and_harms_nothing(hosts):
     nodes[0].await_output("failed the handshake")
     let_go(nodes)
     assert all("DONE" in node.finish().out and not node.report_path.exists() for node in nodes)
+
+
+def test_a_host_that_is_left_from_an_earlier_job_does_not_end_the_next(hosts):
+    hosts.count = 2
+    leader, leftover = hosts.run_all("faults.py:other_dtype", "--on-fault", "hold")
+    leftover.await_output("holding the job")
+    leader.close()
+    nodes = await_ready(hosts.run_all("healthy.py:waits_for_a_file"))
+    let_go(nodes)
+    assert all("DONE" in node.finish().out and "mismatch" not in node.err for node in nodes)
+
+
+def test_a_failure_that_every_launcher_forgives_is_no_fault(hosts):
+    launcher = ["sh", "-c", '"$@"; true', "sh", sys.executable]
+    nodes = []
+    for index in range(2):
+        env = {"RANK": str(index), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+        env |= {"MASTER_ADDR": hosts.master, "MASTER_PORT": str(hosts.port)}
+        script = hosts.jobs.script("healthy.py:fails_after_its_last_call")
+        nodes.append(hosts.start(index, "instep", "watch", "--", *launcher, *script, env=env))
+    assert not any(node.finish().report_path.exists() for node in nodes)
 
 
 def test_a_restart_on_all_hosts_ends_with_the_same_weights(hosts, jobs):

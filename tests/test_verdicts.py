@@ -24,6 +24,7 @@ FAULTS = [
     ("collective_in_cleanup", 3, "mismatch", [2], "while handling an exception"),
     ("other_dtype", 3, "mismatch", [1], "same dtype"),
     ("other_dtype", 2, "mismatch", [], "does not settle"),
+    ("other_operator", 3, "mismatch", [2], "max"),
     ("splits_disagree", 3, "mismatch", [], "output split"),
     ("small_receive_buffer", 2, "mismatch", [], "at least as large"),
     ("group_made_by_members_only", 3, "mismatch", [2], "also ranks that are not in it"),

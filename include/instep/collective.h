@@ -44,7 +44,8 @@ typedef struct instep_site {
 
 /*
  * Joins the job that RANK, WORLD_SIZE and MASTER_PORT describe, as `instep run --no-python` sets
- * them; without them the process is a job of its own. Waits for every rank.
+ * them. Without the first two, or their like from mpirun, the process is a job of its own. Waits
+ * for every rank.
  */
 INSTEP_API instep_status instep_init_at(instep_site where, instep_group **world);
 #define instep_init(...) instep_init_at(INSTEP_HERE, __VA_ARGS__)

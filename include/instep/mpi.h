@@ -10,7 +10,8 @@
  *
  * All of collective.h applies, with two differences. Reductions combine the members of each host,
  * round the result to its type, and then combine the hosts. An abort or a timeout reaches the other
- * hosts only as a timeout of their own.
+ * hosts only as a timeout of their own. MPI cannot always take a message back, so keep the buffers
+ * of a call that failed until MPI_Finalize.
  */
 #ifndef INSTEP_MPI_H
 #define INSTEP_MPI_H

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,5 +31,5 @@ class Fault(RuntimeError):  # noqa: N818 (a verdict is called a fault everywhere
             text = Path(folder, "report.txt").read_text(encoding="utf-8")
         except (OSError, ValueError):
             return cls("instep ended the job; its report is on standard error")
-        without_threads = text.partition("\n  rank 0, process ")[0].removeprefix("instep: ")
+        without_threads = re.split(r"\n  rank \d+, process ", text)[0].removeprefix("instep: ")
         return cls(f"{without_threads}\n  Full report: {folder}/report.html", report, folder)

@@ -13,4 +13,6 @@ def find_program() -> str:
     for candidate in (os.environ.get("INSTEP_PROGRAM"), *beside, shutil.which("instep")):
         if candidate and os.path.isfile(candidate) and os.access(candidate, os.X_OK):
             return str(candidate)
-    raise FileNotFoundError("the instep command is not installed; run `pip install instep`")
+    raise FileNotFoundError(
+        "the instep command is not installed; install the package again with pip"
+    )

@@ -47,7 +47,8 @@ def watch(
         return
     if "INSTEP_SUPERVISOR" not in os.environ:
         os.environ.update({name: value for name, value in settings.items() if value})
-        os.environ["INSTEP_LINGER"] = _ACTIONS.get(os.environ.get("INSTEP_ON_FAULT", ""), "5")
+        action = os.environ.get("INSTEP_ON_FAULT", "").removeprefix("mismatch=")
+        os.environ["INSTEP_LINGER"] = _ACTIONS.get(action, _ACTIONS["exit"])
         is_launched = "MASTER_PORT" in os.environ and not rank.is_notebook()
         job = f"port-{os.environ['MASTER_PORT'][:8]}" if is_launched else os.getpid()
         os.environ["INSTEP_SUPERVISOR"] = f"job/for-{job}"

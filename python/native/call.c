@@ -76,7 +76,7 @@ CALL_METHOD(call_wait) {
     PyEval_RestoreThread(saved);
     if (status) {
         wait_terms terms = {.site = is_elsewhere ? current_site() : 0,
-                            .limit_ns = (int64_t)(MIN(MAX(limit_s, 0), 1e8) * 1e9),
+                            .limit_ns = ns_of(limit_s),
                             .unrecorded = unrecorded,
                             .interrupt = run_signal_handlers,
                             .context = &saved};

@@ -48,11 +48,12 @@ static instep_status start(void *context, const letter *letters, size_t count) {
     return status;
 }
 
-static void forget_works(void *context) {
+static bool forget_works(void *context) {
     channel *self = context;
     PyGILState_STATE state = PyGILState_Ensure();
     PyList_SetSlice(self->works, 0, PY_SSIZE_T_MAX, NULL);
     PyGILState_Release(state);
+    return true;
 }
 
 /* Gloo's sends and receives cannot be polled, and a wait that times out closes the connection. */

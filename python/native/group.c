@@ -181,8 +181,7 @@ GROUP_METHOD(group_join) {
         Py_RETURN_FALSE;
     team members;
     PyThreadState *saved = PyEval_SaveThread();
-    instep_status status =
-        team_join(&members, &self->offer, true, (int64_t)(MIN(timeout_s, 1e8) * 1e9));
+    instep_status status = team_join(&members, &self->offer, true, ns_of(timeout_s));
     PyEval_RestoreThread(saved);
     return open_queue(self, status, &members, NULL, stream);
 }
@@ -200,8 +199,8 @@ GROUP_METHOD(group_join_across) {
     bridge *across = NULL;
     uint64_t key = 0;
     PyThreadState *saved = PyEval_SaveThread();
-    instep_status status = bridge_form(&across, &members, &key, link, this_host_id(), true,
-                                       (int64_t)(MIN(timeout_s, 1e8) * 1e9));
+    instep_status status =
+        bridge_form(&across, &members, &key, link, this_host_id(), true, ns_of(timeout_s));
     PyEval_RestoreThread(saved);
     if (status == INSTEP_PEER_GONE) /* Gloo itself is broken */
         return raise_status(status);
@@ -229,16 +228,14 @@ static bool is_handling_exception(void) {
     return handling;
 }
 
-/* `facts` is (op, dtype, element bytes, count, shape, device, reduce, root or peer, flags, site).
- */
+/* `facts` is (op, dtype, element bytes, count, shape, reduce, root or peer, flags, site). */
 static call_object *describe(const group_object *self, PyObject *facts) {
     call record = {0};
     PyObject *shape = NULL;
     unsigned long long elements = 0;
     unsigned where = 0;
-    if (!PyArg_ParseTuple(facts, "BBBKOhBiBI", &record.op, &record.dtype, &record.element_bytes,
-                          &elements, &shape, &record.device, &record.reduce, &record.peer,
-                          &record.flags, &where))
+    if (!PyArg_ParseTuple(facts, "BBBKOBiBI", &record.op, &record.dtype, &record.element_bytes,
+                          &elements, &shape, &record.reduce, &record.peer, &record.flags, &where))
         return NULL;
     record.count = elements;
     call_object *made = read_shape(&record, shape) ? new_call() : NULL;
@@ -321,7 +318,7 @@ GROUP_METHOD(group_serve) {
     Py_INCREF((PyObject *)self);
     made->group = self;
     made->owner = Py_NewRef(owner);
-    made->request.timeout_ns = (int64_t)(MIN(timeout_s, 1e8) * 1e9);
+    made->request.timeout_ns = ns_of(timeout_s);
     made->request.record.flags |= CALL_SHARED;
     ledger_issue(self->queue.stream, &made->request.record);
     /* Without a worker the call is still right: it runs when it is waited for. */

@@ -53,6 +53,7 @@ static bool add_constants(PyObject *module) {
         CONSTANT(REDUCE_OTHER),
         CONSTANT(LEAK_GROUPS),
         CONSTANT(SIGNAL_PYTHON_STACKS),
+        CONSTANT(SIGNAL_RAISE),
         {"MOST_MEMBERS", INSTEP_MOST_MEMBERS},
     };
     for (size_t i = 0; i < COUNT_OF(constants); i++)

@@ -98,7 +98,7 @@ FUNCTION(note_pause) {
         return NULL;
     uint32_t offset = intern_text(reason);
     status_record *status = ledger_status_begin();
-    status->paused_until_ns = now_ns() + (int64_t)(MIN(MAX(seconds, 0), 1e8) * 1e9);
+    status->paused_until_ns = now_ns() + ns_of(seconds);
     status->pause_reason = offset;
     ledger_status_end();
     Py_RETURN_NONE;

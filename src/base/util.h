@@ -29,6 +29,11 @@ static inline double seconds_of(int64_t ns) {
     return (double)ns / 1e9;
 }
 
+/* Clamped to between 0 and about three years, so that sums of times cannot overflow. */
+static inline int64_t ns_of(double seconds) {
+    return seconds > 0 ? (int64_t)(MIN(seconds, 1e8) * 1e9) : 0;
+}
+
 static inline double now_seconds(void) {
     return seconds_of(now_ns());
 }

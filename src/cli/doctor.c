@@ -6,6 +6,7 @@
 #include "kernel/kernel.h"
 #include "report/fields.h"
 #include "report/report.h"
+#include "supervisor/locate.h"
 #include "supervisor/spawn.h"
 #include "supervisor/voice.h"
 
@@ -148,7 +149,7 @@ int command_doctor(request *asked, char **arguments) {
         NULL};
     if (tell(has_package ? FINE : BROKEN, "Python package",
              has_package ? text_string(&found)
-                         : "not found; run `pip install instep`, or set PYTHON_EXEC to the job's "
+                         : "not found; install it with pip, or set PYTHON_EXEC to the job's "
                            "interpreter")) {
         check_stacks(text_string(&python));
         bool has_torch = spawn_for_output(probe, &version, SELF_TEST_NS);

@@ -2,6 +2,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "supervisor/locate.h"
 #include "supervisor/spawn.h"
 
 #include <sched.h>
@@ -194,7 +195,7 @@ const flag flags[] = {
     {"nnodes", 0, "H", NULL, FOR_RUN, set_host_count, "hosts in the job (default 1)"},
     {"node-rank", 0, "I", NULL, FOR_RUN, set_host_index, "this host's number, from 0"},
     {"master-addr", 0, "ADDRESS", NULL, FOR_RUN, set_master_address,
-     "where host 0 is reached (default 127.0.0.1)"},
+     "where host 0 is reached (one host alone uses loopback)"},
     {"master-port", 0, "PORT", NULL, FOR_RUN, set_master_port,
      "the store's port (default: a free one, or 29500 with several hosts)"},
     {"link-port", 0, "PORT", "INSTEP_LINK_PORT", SUPERVISING, set_link_port,

@@ -17,7 +17,7 @@ typedef struct {
     options supervisor;
     bool help, json, once, stacks, standalone;
     const char *rendezvous;
-    bool report_is_named, port_is_named;
+    bool report_is_named;
 } request;
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "cli/commands.h"
 
+#include "base/env.h"
 #include "report/report.h"
 #include "supervisor/voice.h"
 
@@ -29,7 +30,8 @@ int command_report(request *asked, char **arguments) {
         say("report takes one folder, after its options");
         return EXIT_USAGE;
     }
-    if (report_load(arguments[0] ? arguments[0] : asked->supervisor.report_folder, &report)) {
+    const char *named = arguments[0] ? arguments[0] : env_string("INSTEP_REPORT");
+    if (report_load(named ? named : asked->supervisor.report_folder, &report)) {
         say("%s", instep_last_error());
         return EXIT_USAGE;
     }

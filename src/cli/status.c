@@ -117,6 +117,11 @@ int command_status(request *asked, char **arguments) {
     if (!count)
         say(wanted ? "no such job of yours is running on this host"
                    : "no job of yours is running under instep on this host");
+    if (count > 1 && asked->json) {
+        say("several jobs are running, and --json needs one; plain `instep status` lists them");
+        json_decref(jobs);
+        return EXIT_USAGE;
+    }
     if (count > 1)
         puts("Several jobs are running. Choose one with `instep status JOB`:");
     json_object_foreach (jobs, name, status) {

@@ -70,6 +70,9 @@ static instep_status place_hosts(request *asked) {
     /* One host needs no address that others can reach. */
     if (!is_spread || strcmp(settings->master_address, "localhost") == 0)
         settings->master_address = "127.0.0.1";
+    if (is_spread && settings->host_index == 0 && starts_with(settings->master_address, "127."))
+        say("listening on loopback only; if the other hosts are other machines, give --master-addr "
+            "an address of this one that they can reach");
     if (settings->master_port < 0)
         settings->master_port = is_spread ? TORCHRUN_PORT : 0;
     return INSTEP_OK;

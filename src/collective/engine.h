@@ -23,8 +23,8 @@ typedef struct engine {
     instep_status (*finish)(void *context, patience how, int64_t timeout_ns);
     /* Each of `members`, and nobody else, calls this. NULL if groups are made in another way. */
     instep_status (*subgroup)(void *context, const int *members, int count, struct engine *made);
-    /* Gives up an exchange that is under way. */
-    void (*cancel)(void *context);
+    /* Gives up an exchange that is under way. False if the engine may still touch its memory. */
+    bool (*cancel)(void *context);
     void (*close)(void *context);
 } engine;
 

@@ -83,8 +83,7 @@ static instep_status describe(instep_request *made, const instep_call *asked) {
         .dtype = (uint8_t)asked->dtype,
         .reduce = operation_reduces(op) ? (uint8_t)asked->op : 0,
         .flags = CALL_SHARED | (op == OP_ALL_TO_ALL ? CALL_SIZE_LOCAL : 0),
-        .element_bytes = op == OP_BARRIER ? 0 : (uint8_t)bytes,
-        .device = CPU_DEVICE};
+        .element_bytes = op == OP_BARRIER ? 0 : (uint8_t)bytes};
     return INSTEP_OK;
 }
 

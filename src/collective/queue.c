@@ -50,7 +50,7 @@ static instep_status step(queue *self, request *current, patience how) {
         snprintf(self->failure_text, sizeof self->failure_text, "%s", instep_last_error());
         team_give_up(&self->team);
         if (self->bridge) /* the caller is about to get its buffers back */
-            self->bridge->engine.cancel(self->bridge->engine.context);
+            bridge_cancel(self->bridge);
     }
     return status;
 }
@@ -166,8 +166,6 @@ void queue_submit(queue *self, request *made, urgency how) {
             work_through(self, made, WAIT_NOT_AT_ALL);
         pthread_mutex_unlock(&self->driver);
     }
-    if (how == RUN_AT_ONCE)
-        queue_hurry(self);
 }
 
 static bool take_driver(queue *self, patience how) {

@@ -60,7 +60,6 @@ instep_status queue_start_worker(queue *self);
 typedef enum {
     RUN_BY_CALLER,     /* the caller is about to wait */
     RUN_IN_BACKGROUND, /* a small call may be left for a millisecond, which saves a wake-up */
-    RUN_AT_ONCE,
 } urgency;
 
 /* Takes a planned request. Never waits for another member. */

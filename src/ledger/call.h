@@ -36,7 +36,7 @@ enum {
     CALL_IN_HANDLER = 8, /* issued while an exception was being handled */
 };
 
-enum { CALL_MOST_DIMS = 4, NO_PEER = -1, CPU_DEVICE = -1 };
+enum { CALL_MOST_DIMS = 4, NO_PEER = -1 };
 
 /* In a ledger, an offset into its arena. In a view, what that offset stood for; never NULL. */
 typedef union {
@@ -54,8 +54,11 @@ typedef struct {
     uint32_t forwards, backwards, steps;
     uint32_t dims[CALL_MOST_DIMS];
     uint8_t op, dtype, reduce, flags, element_bytes, dim_count;
-    int16_t device;
 } call;
+
+static inline bool operation_creates_group(unsigned op) {
+    return op == OP_INIT || op == OP_NEW_GROUP;
+}
 
 const char *operation_name(unsigned op);
 

@@ -1,5 +1,6 @@
 #include "ledger/headroom.h"
 
+#include "base/cgroup.h"
 #include "base/text.h"
 #include "base/util.h"
 
@@ -45,10 +46,20 @@ static int64_t descriptors_left(void) {
     return left_of(limit_on(RLIMIT_NOFILE), used);
 }
 
+/* A scheduler sets its limits on a group above the process's own. */
+static int64_t left_in_cgroups(const char *limit_file, const char *use_file, const char *label) {
+    char limit[CGROUP_PATH_BYTES], use[CGROUP_PATH_BYTES];
+    int64_t least = UNKNOWN;
+    for (int up = 0; cgroup_file(limit, up, limit_file) && cgroup_file(use, up, use_file); up++) {
+        int64_t left = left_of(number_in(limit, ""), number_in(use, label));
+        least = MIN(least, left);
+    }
+    return least;
+}
+
 static int64_t threads_left(void) {
     int64_t on_host = number_in("/proc/loadavg", "/");
-    int64_t in_group = left_of(number_in("/sys/fs/cgroup/pids.max", ""),
-                               number_in("/sys/fs/cgroup/pids.current", ""));
+    int64_t in_group = left_in_cgroups("pids.max", "pids.current", "");
     int64_t ids = left_of(number_in("/proc/sys/kernel/pid_max", ""), on_host);
     int64_t own = left_of(limit_on(RLIMIT_NPROC), number_in("/proc/self/status", "Threads:"));
     return MIN(MIN(in_group, ids), own);
@@ -70,8 +81,7 @@ static int64_t mappings_left(void) {
 
 static int64_t bytes_left(void) {
     int64_t host_kib = number_in("/proc/meminfo", "MemAvailable:");
-    int64_t in_group = left_of(number_in("/sys/fs/cgroup/memory.max", ""),
-                               number_in("/sys/fs/cgroup/memory.stat", "anon "));
+    int64_t in_group = left_in_cgroups("memory.max", "memory.stat", "anon ");
     return MIN(host_kib == UNKNOWN ? UNKNOWN : host_kib * 1024, in_group);
 }
 

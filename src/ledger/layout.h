@@ -48,8 +48,6 @@ enum {
 
 typedef struct {
     uint64_t id, group;
-    uint64_t serial; /* of a group: its place among numbered creations, or 0 */
-    int64_t opened_ns;
     double timeout_s; /* 0 if there is none */
     uint32_t name, members, site;
     int32_t peer, tag;

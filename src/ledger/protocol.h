@@ -12,7 +12,11 @@
 #define SIGNAL_PYTHON_STACKS (SIGRTMIN + 17)
 #define SIGNAL_NATIVE_STACK (SIGRTMIN + 18)
 
-/* Stops the process again. Sent with one of those, it is lower and so its handler runs second. */
+/* A rank sends it to its own main thread, to raise a fault there. */
+#define SIGNAL_RAISE (SIGRTMIN + 16)
+
+/* Stops the process again. Sent with a signal for stacks, it is lower and so its handler runs
+ * second. */
 #define SIGNAL_STOP_AGAIN (SIGRTMIN + 15)
 
 /* The first message on a connection. A rank sends its ledger and its dump file with it. */

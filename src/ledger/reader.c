@@ -223,8 +223,6 @@ static bool read_stream(ledger_reader *reader, const stream_slot *slot, stream_v
     *stream = (stream_view){
         .id = record.id,
         .group = record.group,
-        .serial = record.serial,
-        .opened_ns = checked_time(reader, record.opened_ns),
         .timeout_s = checked_timeout(record.timeout_s),
         .name = string_at(reader, record.name),
         .members = record.kind == STREAM_GROUP ? members_at(reader, record.members) : NULL,

@@ -98,8 +98,7 @@ int ledger_open_group(const group_description *group, call *creation) {
                        .count = id,
                        .time_ns = now_ns(),
                        .site.offset = group->site,
-                       .peer = NO_PEER,
-                       .device = CPU_DEVICE};
+                       .peer = NO_PEER};
     ledger *memory = own_memory();
     call numbered = *creation;
     creation->stream = id;
@@ -108,8 +107,6 @@ int ledger_open_group(const group_description *group, call *creation) {
         return NO_SLOT;
     stream_record record = {.id = id,
                             .group = id,
-                            .serial = group->serial,
-                            .opened_ns = creation->time_ns,
                             .timeout_s = group->timeout_s,
                             .name = ledger_string(group->label),
                             .site = group->site,

@@ -12,8 +12,8 @@ typedef struct {
 } member_list;
 
 typedef struct {
-    uint64_t id, group, issued, completed, serial;
-    int64_t opened_ns, failed_ns;
+    uint64_t id, group, issued, completed;
+    int64_t failed_ns;
     double timeout_s;
     const char *name;
     const member_list *members; /* of a group; otherwise NULL */
@@ -57,6 +57,12 @@ typedef struct {
     const thread_view *threads;
     size_t stream_count, call_count, wait_count, thread_count;
 } ledger_view;
+
+/* Whether calls are still on a device's queue. */
+static inline bool stream_is_unfinished(const stream_view *stream) {
+    return (stream->flags & (STREAM_QUEUED | STREAM_CLOSED)) == STREAM_QUEUED &&
+           stream->completed < stream->issued;
+}
 
 /* A view of a process that has recorded nothing. */
 ledger_view empty_view(void);

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 enum { DATA_TAG, CREATION_TAG };
+enum { CANCEL_SLICES = 20 };
 /* MPI moves data only while it is polled, so naps begin late and grow slowly. */
 enum { AWAKE_NS = 300000, NAPS_FROM_NS = 5000000, NAP_SHARE = 100, LONGEST_NAP_NS = 1000000 };
 
@@ -70,13 +71,19 @@ static instep_status finish(void *context, patience how, int64_t timeout_ns) {
     }
 }
 
-static void cancel(void *context) {
+/* MPI_Cancel only asks: a message that has been matched goes on until it is complete. */
+static bool cancel(void *context) {
     channel *self = context;
-    while (self->count) {
-        MPI_Request *open = &self->requests[--self->count];
-        if (*open != MPI_REQUEST_NULL && MPI_Cancel(open) == MPI_SUCCESS)
-            MPI_Request_free(open);
-    }
+    for (int i = 0; i < self->count; i++)
+        if (self->requests[i] != MPI_REQUEST_NULL)
+            MPI_Cancel(&self->requests[i]);
+    for (int slice = 0; self->count && slice < CANCEL_SLICES; slice++)
+        finish(self, WAIT_ONE_SLICE, 0);
+    bool is_quiet = !self->count;
+    while (self->count)
+        if (self->requests[--self->count] != MPI_REQUEST_NULL)
+            MPI_Request_free(&self->requests[self->count]);
+    return is_quiet;
 }
 
 static void close_channel(void *context) {

@@ -2,8 +2,8 @@
 #include "report/story.h"
 
 #include "report/fields.h"
-#include "verdict/judging.h"
 #include "verdict/threads.h"
+#include "verdict/verdict.h"
 
 #include <signal.h>
 
@@ -266,7 +266,7 @@ static void on_transport(text *out, const scene *at) {
     const call *made = at->odd.call;
     if (at->found->nuance == NUANCE_CUT_OFF)
         text_add(out, "Check that host and its network, then restart the job from a checkpoint.");
-    else if (made && (made->op == OP_INIT || made->op == OP_NEW_GROUP))
+    else if (made && operation_creates_group(made->op))
         text_add(out, "All ranks arrived but cannot connect. Check MASTER_ADDR, MASTER_PORT, the "
                       "firewall, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME.");
     else

@@ -62,8 +62,7 @@ static json_t *call_json(builder *self, const ledger_view *view, const call *mad
     put_string(entry, "operation", operation_name(made->op));
     text_add_call(&self->words, made);
     put_text(entry, "call", &self->words);
-    say_group(&self->words, view,
-              made->op == OP_INIT || made->op == OP_NEW_GROUP ? made->count : made->stream);
+    say_group(&self->words, view, operation_creates_group(made->op) ? made->count : made->stream);
     put_text(entry, "group", &self->words);
     say_place(&self->words, made->site.stack);
     put_text(entry, "place", &self->words);

@@ -2,6 +2,7 @@
 #include "report/report.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "report/fields.h"
 
 #include <errno.h>
@@ -22,12 +23,7 @@ instep_status report_prepare_folder(const char *folder) {
         return fail(INSTEP_INVALID,
                     "the report folder's name is empty or too long; choose another with --report");
     snprintf(path, sizeof path, "%s/", folder);
-    int error = 0;
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        error = mkdir(path, 0777) < 0 && errno != EEXIST && !error ? errno : error;
-        *slash = '/';
-    }
+    int error = make_parent_folders(path, 0777);
     snprintf(path, sizeof path, "%s/.probe-XXXXXX", folder);
     int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0)
@@ -41,12 +37,7 @@ instep_status report_prepare_folder(const char *folder) {
 
 static bool write_draft(int folder, const char *name, const text *content) {
     int fd = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    size_t done = 0;
-    for (ssize_t wrote = 0; fd >= 0 && done < content->length && wrote >= 0;) {
-        wrote = write(fd, content->bytes + done, content->length - done);
-        done += wrote > 0 ? (size_t)wrote : 0;
-    }
-    bool whole = fd >= 0 && done == content->length && fsync(fd) == 0;
+    bool whole = write_all(fd, content->bytes, content->length) && fsync(fd) == 0;
     int error = errno;
     if (fd >= 0)
         close(fd);

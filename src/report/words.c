@@ -36,7 +36,7 @@ static void say_creation(text *out, const ledger_view *view, const call *made) {
 
 void say_call(text *out, const ledger_view *view, const call *made) {
     text_add_call(out, made);
-    if (made->op == OP_INIT || made->op == OP_NEW_GROUP) {
+    if (operation_creates_group(made->op)) {
         say_creation(out, view, made);
         return;
     }
@@ -130,7 +130,7 @@ static void say_called(text *out, const story *self, const party *who) {
     const call *made = role_of(self, who)->call;
     say_ranks(out, who);
     text_add(out, " called ");
-    if (made->op == OP_INIT || made->op == OP_NEW_GROUP)
+    if (operation_creates_group(made->op))
         say_call(out, self->job->ranks[who->ranks[0]].view, made);
     else if (self->found->difference == DIFFER_IN_OPERATION && operation_is_collective(made->op))
         text_add(out, operation_name(made->op));
@@ -139,8 +139,7 @@ static void say_called(text *out, const story *self, const party *who) {
 }
 
 static bool calls_differ(const call *a, const call *b) {
-    return call_difference(a, b) ||
-           ((a->op == OP_INIT || a->op == OP_NEW_GROUP) && a->count != b->count);
+    return call_difference(a, b) || (operation_creates_group(a->op) && a->count != b->count);
 }
 
 static void say_mismatch(text *out, const story *self) {

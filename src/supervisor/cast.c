@@ -1,6 +1,6 @@
 #include "supervisor/cast.h"
 
-#include "verdict/judging.h"
+#include "verdict/verdict.h"
 
 #include <stdlib.h>
 

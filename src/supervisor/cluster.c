@@ -54,7 +54,7 @@ cluster *cluster_open(const options *settings, const roster *all, const cast *of
              is_six ? "[" : "", self->only_loopback ? "127.0.0.1" : master, is_six ? "]" : "",
              self->port);
     text_free(&address);
-    if (!port || link_keys_load(&self->keys)) {
+    if (!port || link_keys_load(&self->keys, port)) {
         complain(self,
                  port ? instep_last_error() : "the ranks have no MASTER_ADDR and MASTER_PORT");
         free(self);
@@ -85,7 +85,10 @@ void cluster_resumed(cluster *self) {
 
 /* The host with rank 0 listens on the agreed port. Any other listens on some port, as a backup. */
 static void open_sockets(cluster *self, const snapshot *job) {
-    if (!self->is_first && job->ranks[0].host == self->host) {
+    /* Under `run`, a rank elsewhere may be rank 0 of a private world. */
+    bool has_rank_0 = self->settings->mode == MODE_RUN ? self->settings->host_index == 0
+                                                       : job->ranks[0].host == self->host;
+    if (!self->is_first && has_rank_0) {
         self->is_first = true;
         link_close(&self->server);
         link_close(&self->seniors->end);
@@ -122,7 +125,7 @@ static void check_link(cluster *self, const snapshot *job) {
     } else if (!is_linked && is_late) {
         complain(self, self->seniors->end.was_reached
                            ? "the leading host does not accept this one's secret; set the same "
-                             "INSTEP_SECRET on every host"
+                             "INSTEP_SECRET on every host, and give each job a link port of its own"
                            : "nothing answers on the link's port (the master's port + 1009, or "
                              "--link-port); check the firewall, and that every host runs instep");
     }

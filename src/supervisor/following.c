@@ -2,11 +2,13 @@
 #include "supervisor/hosts.h"
 
 #include "report/report.h"
-#include "verdict/judging.h"
+#include "verdict/graph.h"
 
 #include <stdio.h>
 
 #define BEAT_NS (250 * NS_PER_MS)
+/* Enough to tell of ranks that crashed at once, and less than a launcher takes to restart them. */
+#define FIRST_WORDS_NS (1000 * NS_PER_MS)
 #define QUEUE_QUIET_NS (500 * NS_PER_MS)
 
 const senior *current_leader(const cluster *self, int64_t now) {
@@ -27,8 +29,7 @@ static bool looks_troubled(const rank_state *rank, int64_t now) {
     for (size_t i = 0; i < view->wait_count; i++)
         troubled |= now - view->waits[i].since_ns >= SETTLE_NS / 2;
     for (size_t i = 0; now - view->active_ns > QUEUE_QUIET_NS && i < view->stream_count; i++)
-        troubled |= (view->streams[i].flags & STREAM_QUEUED) &&
-                    view->streams[i].completed < view->streams[i].issued;
+        troubled |= stream_is_unfinished(&view->streams[i]);
     return troubled;
 }
 
@@ -89,6 +90,8 @@ static size_t list_own_ranks(const cluster *self, const snapshot *job, int32_t *
 static void send_to(cluster *self, senior *receiver, message *sent) {
     text bytes = {0};
     sent->attempt = self->attempt;
+    /* Once its ranks have met, a host is no part of a later job that uses the same ports. */
+    sent->senior = self->running_ns || self->has_verdict ? receiver->id : 0;
     wire_encode(&bytes, sent, now_ns());
     link_send(&receiver->end, 0, &bytes);
     text_free(&bytes);
@@ -99,7 +102,8 @@ static void send_beats(turn *at, bool has_ended_here, bool at_once) {
     snapshot job = cast_snapshot(at->all, at->of, at->now);
     bool has_failed =
         job.failure_ends_job || (has_ended_here && launch_exit_code(at->all->launched));
-    bool is_spent = self->settings->mode != MODE_RUN && !cast_has_life(at->all, at->of);
+    bool is_spent = self->settings->mode != MODE_RUN && !cast_has_life(at->all, at->of) &&
+                    at->now - self->opened_ns > FIRST_WORDS_NS;
     uint32_t flags = (has_ended_here ? HOST_HAS_ENDED : 0) | (has_failed ? HOST_HAS_FAILED : 0) |
                      (is_spent ? HOST_IS_SPENT : 0);
     uint64_t trouble = measure_trouble(self, &job);
@@ -194,6 +198,8 @@ static bool hear_senior(turn *at, senior *from) {
         message got;
         if (wire_decode(&got, received.bytes.bytes, received.bytes.length, at->now, &memory) &&
             got.kind == WIRE_ORDERS) {
+            if (from->id != got.senior)
+                *from = (senior){.end = from->end, .id = got.senior};
             from->heard_ns = at->now;
             from->attempt = got.attempt;
             snprintf(from->name, sizeof from->name, "%s", got.orders.host);

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/share.h"
 #include "ledger/protocol.h"
+#include "supervisor/locate.h"
 #include "supervisor/member.h"
 #include "supervisor/relay.h"
 #include "supervisor/spawn.h"
@@ -225,13 +226,10 @@ instep_status launch_start(launch *self, const options *settings, long attempt, 
     return status;
 }
 
-bool launch_reaped(launch *self, pid_t id, int wait_status, int64_t now) {
+void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now) {
     for (size_t i = 0; i < self->count; i++)
-        if (self->children[i].who.id == id && self->children[i].state.presence != RANK_ENDED) {
+        if (self->children[i].who.id == id && self->children[i].state.presence != RANK_ENDED)
             note_wait_status(&self->children[i].state, wait_status, now);
-            return true;
-        }
-    return false;
 }
 
 bool launch_is_running(const launch *self) {

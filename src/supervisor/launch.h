@@ -26,7 +26,7 @@ instep_status launch_start(launch *self, const options *settings, long attempt, 
 /* For a job that may not be Python at all, the store starts when something first connects. */
 void launch_store(launch *self, const options *settings);
 /* Returns whether the process was one of the children. */
-bool launch_reaped(launch *self, pid_t id, int wait_status, int64_t now);
+void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now);
 bool launch_is_running(const launch *self);
 /* The exit code of the child that failed first, or 0. */
 int launch_exit_code(const launch *self);

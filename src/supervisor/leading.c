@@ -42,6 +42,7 @@ static void send_orders(cluster *self, const follower *host) {
         self->news && host->heard_news != self->news_number && host->attempt == self->news_attempt;
     message sent = {.kind = WIRE_ORDERS,
                     .attempt = has_news ? self->news_attempt : self->attempt,
+                    .senior = self->id,
                     .orders = {.flags = self->news_flags | (self->is_done ? JOB_IS_DONE : 0),
                                .news_number = self->news_number,
                                .host = self->host,
@@ -117,7 +118,8 @@ void hear_followers(turn *at) {
         pool memory = {0};
         message got;
         follower *host = find_follower(self, received.sender);
-        if (!wire_decode(&got, received.bytes.bytes, received.bytes.length, now_ns(), &memory))
+        if (!wire_decode(&got, received.bytes.bytes, received.bytes.length, now_ns(), &memory) ||
+            (got.senior && got.senior != self->id))
             got.kind = 0;
         if (got.kind == WIRE_BEAT && !host)
             host = admit(at, &received, &got.beat);
@@ -251,6 +253,11 @@ static void judge_round(turn *at) {
     snapshot job = assemble(at);
     ruling decided =
         policy_consider(&at->of->policy, self->settings, job, (census_depth)self->asked.census);
+    if (decided.verdict && !job.failure_ends_job &&
+        may_be_forgiven(self->settings, &job, decided.verdict)) {
+        json_decref(decided.verdict);
+        decided.verdict = NULL;
+    }
     bool goes_deeper = decided.census > self->asked.census;
     if (!decided.is_troubled && self->asked.focus_stream)
         self->focus_stream = 0;

@@ -2,6 +2,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/share.h"
 #include "supervisor/wire.h"
 
@@ -27,12 +28,8 @@ enum {
 static void make_secret_file(const char *path) {
     text draft = {0};
     text_printf(&draft, "%s.XXXXXX", path);
-    for (char *slash = draft.length ? strchr(draft.bytes + 1, '/') : NULL; slash;
-         slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(draft.bytes, S_IRWXU);
-        *slash = '/';
-    }
+    if (draft.length)
+        make_parent_folders(draft.bytes, S_IRWXU);
     unsigned char random[KEY_BYTES];
     char hex[2 * KEY_BYTES + 1];
     randombytes_buf(random, sizeof random);
@@ -68,9 +65,11 @@ static instep_status read_secret(text *secret) {
     return INSTEP_OK;
 }
 
-static void derive(const char *purpose, const char *secret, size_t size, char *private_key,
+static void derive(const char *side, long port, const char *secret, size_t size, char *private_key,
                    char *public_key) {
     unsigned char key[KEY_BYTES];
+    char purpose[crypto_generichash_KEYBYTES_MAX];
+    snprintf(purpose, sizeof purpose, "instep link, %s key, port %ld", side, port);
     crypto_generichash(key, sizeof key, (const unsigned char *)secret, size,
                        (const unsigned char *)purpose, strlen(purpose));
     zmq_z85_encode(private_key, key, sizeof key);
@@ -78,7 +77,7 @@ static void derive(const char *purpose, const char *secret, size_t size, char *p
     sodium_memzero(key, sizeof key);
 }
 
-instep_status link_keys_load(link_keys *keys) {
+instep_status link_keys_load(link_keys *keys, long master_port) {
     text secret = {0};
     *keys = (link_keys){0};
     instep_status status = sodium_init() < 0 || !zmq_has("curve")
@@ -98,8 +97,8 @@ instep_status link_keys_load(link_keys *keys) {
                  SECRET_LEAST_BYTES);
     if (!status) {
         /* A client must know the server's public key to be heard at all, and it is never sent. */
-        derive("instep link, server key", start, size, keys->server_secret, keys->server_public);
-        derive("instep link, client key", start, size, keys->client_secret, keys->client_public);
+        derive("server", master_port, start, size, keys->server_secret, keys->server_public);
+        derive("client", master_port, start, size, keys->client_secret, keys->client_public);
         keys->context = zmq_ctx_new();
         status = keys->context
                      ? INSTEP_OK

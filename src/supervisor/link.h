@@ -29,8 +29,11 @@ typedef struct {
     text bytes;
 } parcel;
 
-/* From INSTEP_SECRET or the user's secret file, which is made if there is none. */
-instep_status link_keys_load(link_keys *keys);
+/*
+ * From INSTEP_SECRET or the user's secret file, which is made if there is none. The master's port
+ * goes into them, so that two jobs of one user cannot hear each other.
+ */
+instep_status link_keys_load(link_keys *keys, long master_port);
 /* After all of its ends are closed. Waits a moment for what is still being sent. */
 void link_keys_free(link_keys *keys);
 

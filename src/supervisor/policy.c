@@ -157,6 +157,7 @@ static void give_early_warnings(policy *self, const options *settings, const sna
     if (!self->gpu_told && find_gpu_misuse(job, &words)) {
         self->gpu_told = true;
         say("notice: %s", text_string(&words));
+        log_event("remark", json_pack("{so}", "text", printable_json(text_string(&words))));
     }
     text_free(&words);
 }
@@ -193,6 +194,11 @@ json_t *policy_last_words(policy *self, snapshot job) {
     json_t *report = is_stuck ? report_build(&job, &found, wall_clock()) : NULL;
     finding_free(&found);
     return report;
+}
+
+bool may_be_forgiven(const options *settings, const snapshot *job, const json_t *report) {
+    return job->is_over && verdict_of_report(report) != VERDICT_MISMATCH &&
+           settings->mode != MODE_ATTEND;
 }
 
 void policy_free(policy *self) {

@@ -32,6 +32,8 @@ typedef struct {
 ruling policy_consider(policy *self, const options *settings, snapshot job, census_depth taken);
 /* The job is being interrupted: a notice about the wait that it is stuck in, or NULL. */
 json_t *policy_last_words(policy *self, snapshot job);
+/* Whether a verdict is to be dropped if the launcher counts the job a success. */
+bool may_be_forgiven(const options *settings, const snapshot *job, const json_t *report);
 void policy_free(policy *self);
 
 verdict verdict_of_report(const json_t *report);

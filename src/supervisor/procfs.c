@@ -1,5 +1,6 @@
 #include "supervisor/procfs.h"
 
+#include "base/cgroup.h"
 #include "base/util.h"
 
 #include <dirent.h>
@@ -179,17 +180,12 @@ uint64_t proc_io_bytes(pid_t id) {
 }
 
 uint64_t proc_oom_kills(void) {
-    text group = {0}, events = {0};
-    char path[4200];
-    text_add_file(&group, "/proc/self/cgroup", 4096);
-    const char *unified = strstr(text_string(&group), "0::");
-    unified = unified ? unified + strlen("0::") : "";
-    snprintf(path, sizeof path, "/sys/fs/cgroup%.*s/memory.events", (int)strcspn(unified, "\n"),
-             unified);
+    text events = {0};
+    char path[CGROUP_PATH_BYTES];
+    cgroup_file(path, 0, "memory.events");
     if (!text_add_file(&events, path, MOST_PROC_BYTES))
         text_add_file(&events, "/proc/vmstat", MOST_PROC_BYTES);
     uint64_t kills = labelled(&events, "oom_kill ", 10);
-    text_free(&group);
     text_free(&events);
     return kills;
 }

@@ -1,6 +1,7 @@
 #include "supervisor/relay.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/share.h"
 
 #include <errno.h>
@@ -18,12 +19,6 @@ typedef struct {
     text partial; /* the start of a line */
     bool mid_line;
 } stream;
-
-static void write_all(int fd, const char *bytes, size_t size) {
-    for (ssize_t wrote = 0; fd >= 0 && size && wrote >= 0;
-         bytes += MAX(wrote, 0), size -= (size_t)MAX(wrote, 0))
-        wrote = write(fd, bytes, size);
-}
 
 /* Whole lines go out in one write, so that the ranks' lines do not cut into each other. */
 static void show(stream *from, bool even_unfinished) {

@@ -20,11 +20,5 @@ void spawn_prepare(void);
 instep_status spawn(const program *what, process *started);
 /* Runs a program for its standard output, and says whether it succeeded in time. */
 bool spawn_for_output(char *const *arguments, text *output, int64_t limit_ns);
-/* The path of a program that lies beside this one, or else its bare name. */
-void find_sibling(text *path, const char *name);
-/* The interpreter for ranks: PYTHON_EXEC, the one beside this program, or the one in PATH. */
-void find_python(text *path);
-/* The folder of the instep package that this interpreter would import. */
-bool find_package(text *folder, const char *python);
 
 #endif

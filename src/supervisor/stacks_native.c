@@ -1,6 +1,7 @@
 #include "supervisor/stacks.h"
 
 #include "base/map.h"
+#include "base/thread.h"
 #include "ledger/protocol.h"
 
 #include <dlfcn.h>
@@ -84,7 +85,7 @@ static void unwind_from_outside(const subject *of, Dwfl *session) {
     for (size_t i = 0; i < of->count; i++) {
         const thread_state *thread = &of->threads[i];
         /* Attaching to a thread in uninterruptible I/O would wait as long as the I/O does. */
-        if (thread->native->depth || starts_with(thread->name, "instep-") ||
+        if (thread->native->depth || starts_with(thread->name, OWN_THREAD_PREFIX) ||
             strstr(thread->blocked_on, "uninterruptibl"))
             continue;
         if (!attached && dwfl_linux_proc_attach(session, of->who.id, false) != 0)

@@ -24,8 +24,7 @@ static void probe_queues(const member *rank, int64_t now) {
     const ledger_view *view = rank->state.view;
     for (size_t i = 0; now - view->active_ns > PROBE_NS / 2 && i < view->stream_count; i++) {
         const stream_view *stream = &view->streams[i];
-        if (stream->kind == STREAM_COLLECTIVE && stream->completed < stream->issued &&
-            (stream->flags & (STREAM_QUEUED | STREAM_CLOSED)) == STREAM_QUEUED) {
+        if (stream->kind == STREAM_COLLECTIVE && stream_is_unfinished(stream)) {
             member_ask(rank, ASK_PROGRESS, 0, NULL);
             return;
         }
@@ -60,10 +59,8 @@ static snapshot take_snapshot(supervisor *self, cast *of) {
 /* Under a launcher, whether a failed rank has failed the job is the launcher's to say. */
 static bool is_forgiven(const supervisor *self, const cast *of, const snapshot *job,
                         const json_t *report) {
-    verdict kind = verdict_of_report(report);
-    if (!job->is_over || kind == VERDICT_MISMATCH || self->settings->mode == MODE_ATTEND)
-        return false;
-    return of != self->roster.casts || launch_exit_code(&self->launched) == 0;
+    return may_be_forgiven(self->settings, job, report) &&
+           (of != self->roster.casts || launch_exit_code(&self->launched) == 0);
 }
 
 static void judge_here(supervisor *self, cast *of) {

@@ -188,8 +188,7 @@ static wait_view one_wait(codec *io, wait_view wait) {
 }
 
 static stream_view one_stream(codec *io, stream_view stream) {
-    raw(io, &stream.id, offsetof(stream_view, opened_ns));
-    moment(io, &stream.opened_ns);
+    raw(io, &stream.id, offsetof(stream_view, failed_ns));
     moment(io, &stream.failed_ns);
     timeout(io, &stream.timeout_s);
     string(io, &stream.name, LEDGER_MOST_STRING);
@@ -230,7 +229,7 @@ static bool is_wanted(const codec *io, const ledger_view *view, size_t index) {
     bool at_edge =
         stream && (made->position == stream->issued || made->position == stream->completed + 1);
     return view->call_count - index <= RECENT_CALLS || near_focus || at_edge ||
-           made->op == OP_INIT || made->op == OP_NEW_GROUP;
+           operation_creates_group(made->op);
 }
 
 static void choose_calls(const codec *io, ledger_view *view) {
@@ -338,6 +337,7 @@ static bool pass_message(codec *io, message *sent) {
     FIELD(io, magic);
     FIELD(io, kind);
     FIELD(io, sent->attempt);
+    FIELD(io, sent->senior);
     require(io, magic == WIRE_MAGIC && kind >= WIRE_BEAT && kind <= WIRE_STATE);
     sent->kind = io->failed ? 0 : kind;
     if (sent->kind == WIRE_BEAT)

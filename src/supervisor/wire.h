@@ -63,6 +63,7 @@ typedef struct {
 typedef struct {
     enum { WIRE_BEAT = 1, WIRE_ORDERS, WIRE_STATE } kind;
     uint32_t attempt;
+    uint64_t senior; /* who sends these orders, or whom this beat is for; 0 if any will do */
     beat beat;
     orders orders;
     host_state state;

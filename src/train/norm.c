@@ -23,10 +23,11 @@ static const kernel_set *kernels_for(instep_norm_shape shape) {
 instep_status instep_norm_sum(instep_norm_shape shape, const void *x, const void *dy,
                               const double *mean, double *sums) {
     instep_status status = check(shape, x);
+    if (status)
+        return status;
     memset(sums, 0, 2 * shape.channels * sizeof *sums);
-    if (!status)
-        kernels_for(shape)->norm_sums[shape.dtype](shape, 0, x, dy, mean, sums);
-    return status;
+    kernels_for(shape)->norm_sums[shape.dtype](shape, 0, x, dy, mean, sums);
+    return INSTEP_OK;
 }
 
 instep_status instep_norm_apply(instep_norm_shape shape, const void *x, const void *dy,

@@ -125,11 +125,6 @@ static bool add_hold(builder *self, hold held) {
     return true;
 }
 
-static bool is_unfinished_queue(const stream_view *stream) {
-    return (stream->flags & STREAM_QUEUED) && !(stream->flags & STREAM_CLOSED) &&
-           stream->completed < stream->issued;
-}
-
 /* A rank whose calls are queued on a device hangs in some later sync, where no wait is recorded. */
 static bool add_queued_hold(builder *self, int rank, const stream_view *stream) {
     const rank_state *state = &self->job->ranks[rank];
@@ -175,7 +170,7 @@ static bool add_holds_of(builder *self, int rank) {
             return false;
     }
     for (size_t i = 0; !main_waits && !view->raised_ns && i < view->stream_count; i++)
-        if (is_unfinished_queue(&view->streams[i]) &&
+        if (stream_is_unfinished(&view->streams[i]) &&
             !add_queued_hold(self, rank, &view->streams[i]))
             return false;
     return true;
@@ -187,7 +182,7 @@ bool graph_build(graph *out, const snapshot *job, pool *memory) {
         const ledger_view *view = job->ranks[r].view;
         most += view->wait_count;
         for (size_t i = 0; i < view->stream_count; i++)
-            most += is_unfinished_queue(&view->streams[i]);
+            most += stream_is_unfinished(&view->streams[i]);
     }
     *out = (graph){.gates = POOL_NEW(memory, gate, most),
                    .holds = POOL_NEW(memory, hold, most),

@@ -33,10 +33,5 @@ void note_timing(judging *self, const hold *held);
 void blame_minority(judging *self, const uint64_t *classes);
 
 drift find_drift(const snapshot *job, int rank, int other, const call *exposed);
-/* Whether the rank made the same call from the same place before. */
-bool call_is_routine(const ledger_view *view, const call *made);
-
-/* Ended badly, or raised an exception that nothing caught. */
-bool rank_has_failed(const rank_state *rank);
 
 #endif

@@ -129,7 +129,7 @@ static const call *creation_at(const ledger_view *view, const call *like) {
 static const call *creation_of(const ledger_view *view, uint64_t group) {
     for (size_t i = view->call_count; i--;) {
         const call *made = &view->calls[i];
-        if ((made->op == OP_NEW_GROUP || made->op == OP_INIT) && made->count == group)
+        if (operation_creates_group(made->op) && made->count == group)
             return made->position ? made : NULL;
     }
     return NULL;

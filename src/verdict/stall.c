@@ -132,7 +132,6 @@ static bool chase_from(judging *judge, const hold *start) {
     name_suspects(&self);
     finding *found = judge->found;
     found->awaited_are_idle = awaited_are_idle(&self);
-    found->wants_census = true;
     found->place = start->wait->stack->place;
     if (start->queued && !found->nuance)
         found->nuance = NUANCE_QUEUED;
@@ -163,7 +162,7 @@ static bool find_idle_job(judging *self) {
     finding *found = self->found;
     found->nuance = NUANCE_ALL_IDLE;
     found->waited_ns = job->now_ns - since_ns;
-    found->awaited_are_idle = found->wants_census = true;
+    found->awaited_are_idle = true;
     for (size_t i = 0; i < self->graph.hold_count; i++) {
         const hold *held = &self->graph.holds[i];
         if (!held->presumed || job->ranks[held->rank].presence != RANK_ALIVE)

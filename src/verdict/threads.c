@@ -1,5 +1,7 @@
 #include "verdict/threads.h"
 
+#include "base/thread.h"
+
 typedef struct {
     const char *file, *function;
 } landmark;
@@ -11,7 +13,8 @@ static bool passes_any(const call_stack *stack, const landmark *marks, size_t co
     return false;
 }
 
-bool thread_is_passive(const thread_state *thread) {
+/* A helper of some library, which never makes a collective call of its own accord. */
+static bool thread_is_passive(const thread_state *thread) {
     static const landmark helpers[] = {
         {"/tqdm/_monitor.py", "run"},
         {"/multiprocessing/queues.py", "_feed"},
@@ -36,7 +39,7 @@ bool thread_is_passive(const thread_state *thread) {
     return (ends_with(top->file, "/concurrent/futures/thread.py") &&
             ends_with(top->function, "_worker")) ||
            (in_threading && ends_with(top->function, "_shutdown")) ||
-           (in_threading && starts_with(thread->name, "instep-") && stack->user < 0);
+           (in_threading && starts_with(thread->name, OWN_THREAD_PREFIX) && stack->user < 0);
 }
 
 static bool is_waiting(const rank_state *rank, const thread_state *thread) {
@@ -53,7 +56,7 @@ bool rank_has_free_thread(const rank_state *rank) {
         /* In a Python rank, threads that run no Python belong to the engine or to a math library.
          */
         bool is_machinery =
-            is_python ? thread->python->depth == 0 : starts_with(thread->name, "instep-");
+            is_python ? thread->python->depth == 0 : starts_with(thread->name, OWN_THREAD_PREFIX);
         if (thread->process == rank->process && !is_machinery && !is_waiting(rank, thread) &&
             !thread_is_passive(thread))
             return true;

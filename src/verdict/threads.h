@@ -4,8 +4,6 @@
 
 #include "verdict/snapshot.h"
 
-/* A helper of some library, which never makes a collective call of its own accord. */
-bool thread_is_passive(const thread_state *thread);
 /* Whether a thread that is neither passive nor in a recorded wait was found in the census. */
 bool rank_has_free_thread(const rank_state *rank);
 bool rank_is_in_debugger(const rank_state *rank);

@@ -96,6 +96,11 @@ instep_status judge(const snapshot *job, finding *found);
 instep_status judge_leak(const snapshot *job, finding *found);
 void finding_free(finding *found);
 
+/* Whether the rank made the same call from the same place before. */
+bool call_is_routine(const ledger_view *view, const call *made);
+/* Ended badly, or raised an exception that nothing caught. */
+bool rank_has_failed(const rank_state *rank);
+
 /* Sets the entry of each rank that another is waiting for, however briefly. */
 instep_status find_awaited(const snapshot *job, bool *awaited);
 

@@ -63,12 +63,13 @@ static instep_status finish(void *context, patience how, int64_t timeout_ns) {
     return self->open_count ? INSTEP_PENDING : INSTEP_OK;
 }
 
-static void forget_letters(void *context) {
+static bool forget_letters(void *context) {
     rank *self = context;
     pthread_mutex_lock(&post_office);
     memset(mailboxes[self->group.rank], 0, sizeof mailboxes[0]);
     self->open_count = 0;
     pthread_mutex_unlock(&post_office);
+    return true;
 }
 
 static pthread_barrier_t all_have_joined;

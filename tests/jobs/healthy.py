@@ -126,6 +126,13 @@ def long_pause(rank):
     dist.barrier()
 
 
+def fails_after_its_last_call(rank):
+    dist.barrier()
+    time.sleep(2)
+    if rank == 1:
+        os._exit(3)
+
+
 def waits_for_a_file(rank):
     """Rank 1 is the slow one until the test makes the file `go`."""
     dist.barrier()

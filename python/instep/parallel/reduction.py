@@ -20,6 +20,7 @@ from instep import _native
 from instep._exchange import describe_ranks, gather_rows, global_rank
 from instep.parallel import backward, buckets, replicas
 from instep.parallel.buckets import AT_THE_END, Options
+from instep.tap import drift
 
 _numbers = itertools.count()
 _MOST_LESSONS = 8
@@ -167,7 +168,7 @@ class Reduction:
             self.refuse_skipped_pass(own_skipped)
         if self.options.overlap and self.lessons < (_MOST_LESSONS if any(late) else 1):
             self.learn_order()
-        if self.checks_replicas and replicas.is_due(self.passes):
+        if self.checks_replicas and drift.is_due(self.passes):
             self.checks_replicas = replicas.check(self.module, self.options.group)
 
     def learn_order(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any
+from typing import Any, Final
 
 import torch
 import torch.distributed as dist
@@ -44,7 +44,10 @@ _REDUCIBLE = {
 }
 _PLAIN = (Tensor, torch.nn.Parameter)
 
-Facts = tuple[int, int, int, int, tuple[int, ...], int, int, int, int, int]
+Facts = tuple[int, int, int, int, tuple[int, ...], int, int, int, int]
+_DTYPE: Final = 1  # places in Facts
+_REDUCE: Final = 5
+_PEER: Final = 6
 
 
 class Abilities:
@@ -63,24 +66,13 @@ def _facts(shape: Shape, tensor: Tensor | None, count: int, reduce: int, peer: i
         if not thread.in_method and threading.get_ident() != Backward.caller:
             site = Backward.site  # a device's autograd thread has no stack of the user's
     if tensor is None:
-        return (shape.op, _native.DTYPE_OTHER, 0, 0, (), -1, 0, peer, flags, site)
+        return (shape.op, _native.DTYPE_OTHER, 0, 0, (), 0, peer, flags, site)
     dtype = (
         _native.DTYPE_OTHER
         if tensor.is_sparse
         else DTYPE_CODES.get(tensor.dtype, _native.DTYPE_OTHER)
     )
-    return (
-        shape.op,
-        dtype,
-        tensor.itemsize,
-        count,
-        tensor.shape,
-        tensor.get_device(),
-        reduce,
-        peer,
-        flags,
-        site,
-    )
+    return (shape.op, dtype, tensor.itemsize, count, tensor.shape, reduce, peer, flags, site)
 
 
 def _can_serve(group: Group, shape: Shape, tensor: Tensor | None, facts: Facts) -> bool:
@@ -91,7 +83,7 @@ def _can_serve(group: Group, shape: Shape, tensor: Tensor | None, facts: Facts) 
     ):
         return False
     return shape.op not in _REDUCTIONS or (
-        Abilities.reveals_reduce_op and (facts[1], facts[6]) in _REDUCIBLE
+        Abilities.reveals_reduce_op and (facts[_DTYPE], facts[_REDUCE]) in _REDUCIBLE
     )
 
 
@@ -101,7 +93,7 @@ def _serve(
     """Returns None once a synchronous call is done. ValueError means that nothing was issued."""
     assert shape.lay_out
     staging = Staging()
-    inputs, outputs = shape.lay_out(staging, Place(group.size, facts[7] == group.index), *args)
+    inputs, outputs = shape.lay_out(staging, Place(group.size, facts[_PEER] == group.index), *args)
     call = group.native.serve(facts, inputs, outputs, staging, timeout_s, is_async)
     if is_async:
         return Pending(group, call, staging)
@@ -352,7 +344,7 @@ class Operator:
     ) -> Any:
         op = self.shape.op
         is_paired, tag = op in _PAIRED, args[self.tag_at] if self.tag_at < len(args) else 0
-        stream = group.channel(lane, op, facts[7], tag) if is_paired else lane.stream
+        stream = group.channel(lane, op, facts[_PEER], tag) if is_paired else lane.stream
         call = group.native.record(stream, facts)
         if op == _native.OP_MONITORED_BARRIER and group.index != 0:
             timeout_s = lane.timeout_s  # Gloo applies the barrier's own timeout on rank 0 alone

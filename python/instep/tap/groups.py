@@ -60,12 +60,7 @@ class Group:
         self.native = _native.Group(
             world.generation, serial, self.key, label, members, own, is_default, timeout_s
         )
-        self.name, self.members, self.timeout_s, self.is_default = (
-            name,
-            members,
-            timeout_s,
-            is_default,
-        )
+        self.name, self.members, self.timeout_s = name, members, timeout_s
         self.size = len(members)
         self.index = members.index(own) if own in members else -1
         self.brood: tuple[int, int] | None = None

@@ -46,7 +46,7 @@ def _tap() -> bool:
                 calls, groups, pending, shapes, waits, rank, sys.modules[__name__]
             )
             if _native.is_set("INSTEP_CHECK_REPLICAS"):
-                importlib.import_module("instep.parallel.replicas").audit_stock_wrappers()
+                importlib.import_module("instep.tap.audit").install()
             rank.progress_probe = groups.probe_queues
             _is_tapped = True
         except Exception as error:

@@ -15,8 +15,6 @@ from types import FrameType
 
 from instep import _native
 
-_RAISE_SIGNAL = signal.SIGRTMIN + 16
-
 joined = False  # has reached init_process_group, in this very process
 has_raised = False
 progress_probe: Callable[[], None] | None = None
@@ -96,7 +94,7 @@ def attach() -> bool:
     faulthandler.register(_native.SIGNAL_PYTHON_STACKS, dump_fd, all_threads=False)
     _native.add_flags(_native.RANK_PYTHON)
     if is_notebook() and threading.current_thread() is threading.main_thread():
-        signal.signal(_RAISE_SIGNAL, _raise_fault)
+        signal.signal(_native.SIGNAL_RAISE, _raise_fault)
         _native.add_flags(_native.RANK_SPARED)
     _native.serve(_answer)
     _install_exit_hooks()
@@ -139,7 +137,7 @@ def _answer(request: int, path: str) -> None:
     elif request in (_native.ASK_REMEMBER, _native.ASK_RAISE):
         fault_folder = path
         if request == _native.ASK_RAISE and (main := threading.main_thread().ident):
-            signal.pthread_kill(main, _RAISE_SIGNAL)
+            signal.pthread_kill(main, _native.SIGNAL_RAISE)
 
 
 def _raise_fault(number: int = 0, frame: FrameType | None = None) -> None:

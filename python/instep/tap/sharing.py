@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from instep import _native
 from instep.tap import rank
+from instep.tap.calls import Abilities
 from instep.tap.groups import Group, Lane, world
 
 
@@ -43,14 +44,17 @@ class Registration:
             _go_without(error)
             return
         if group.size > 2 and os.environ.get("LOCAL_WORLD_SIZE") != str(world.size):
-            roll = f"instep/roll/{world.generation}/{group.key}/{group.members[0]}"
+            # Hosts that would route a reduction differently must not count each other.
+            roll = f"instep/roll/{Abilities.reveals_reduce_op}/{world.generation}/{group.key}"
+            roll += f"/{group.members[0]}"
             with contextlib.suppress(RuntimeError):  # a store that cannot count
-                store.add(roll, 1)
+                # Only once: a launcher may keep its store from one attempt to the next.
+                if store.add(f"{roll}/{group.index}", 1) == 1:
+                    store.add(roll, 1)
                 self.roll = roll
 
     def _all_have_registered(self) -> bool:
-        # A launcher may keep its store, and so the count, from one attempt to the next.
-        return self.roll is not None and self.store.add(self.roll, 0) % self.group.size == 0
+        return self.roll is not None and self.store.add(self.roll, 0) == self.group.size
 
     def _join_across(self, lane: Lane) -> bool:
         group = self.group

@@ -25,7 +25,7 @@ typedef struct {
     int *starts;  /* where each host begins in `order`, and then the end */
 
     /* The stage under way. */
-    bool has_begun;
+    bool has_begun, is_exposed; /* to an engine that would not let go, so it is never freed */
     transfer within;
     span within_in, within_out[INSTEP_MOST_MEMBERS];
     letter *letters;
@@ -51,6 +51,10 @@ instep_status bridge_form(bridge **made, team *local, uint64_t *key, engine link
                           bool only_to_share, int64_t timeout_ns);
 /* Equal for processes that can share memory. */
 uint64_t this_host_id(void);
+static inline void bridge_cancel(bridge *self) {
+    self->is_exposed |= !self->engine.cancel(self->engine.context);
+}
+
 void bridge_free(bridge *self);
 
 /* As transfer_plan and transfer_step. */

@@ -33,7 +33,7 @@ static instep_status exchange(bridge *self, int64_t timeout_ns) {
     while (status == INSTEP_PENDING)
         status = exchange_finish(self, WAIT_ONE_SLICE, timeout_ns);
     if (status)
-        self->engine.cancel(self->engine.context);
+        bridge_cancel(self);
     self->letter_count = 0;
     return status;
 }
@@ -180,6 +180,8 @@ void bridge_free(bridge *self) {
     if (!self)
         return;
     self->engine.close(self->engine.context);
+    if (self->is_exposed)
+        return;
     void *owned[] = {self->host_of, self->order, self->starts, self->letters,         self->ballots,
                      self->scratch, self->inbox, self->bounds, (void *)self->operands};
     for (size_t i = 0; i < COUNT_OF(owned); i++)

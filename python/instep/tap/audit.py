@@ -1,0 +1,66 @@
+"""--check-replicas, for torch's wrapper. It uses the store: an extra collective could hang the job."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from instep.tap.drift import agree, checksums, is_due
+
+
+class _Audit:
+    numbers = itertools.count()
+
+    def __init__(self, wrapper: Any):
+        self.wrapper, self.number = weakref.ref(wrapper), next(self.numbers)
+        self.steps, self.has_stepped = 0, False
+        self.unread: list[str] = []
+
+    def before_forward(self) -> None:
+        wrapper: Any = self.wrapper()
+        group = wrapper.process_group
+        self.steps += self.has_stepped
+        is_new, self.has_stepped = self.has_stepped, False
+        store = dist.distributed_c10d._get_process_group_store(group)
+        if is_new and self.unread and store.check(self.unread):
+            rows = [json.loads(row) for row in store.multi_get(self.unread)]
+            self.steps = self.steps if agree(wrapper.module, rows, group) else -(2**62)
+            self.unread = []
+        if is_new and is_due(self.steps):
+            keys = [
+                f"instep/replicas/{self.number}/{self.steps}/{member}"
+                for member in range(group.size())
+            ]
+            store.set(keys[group.rank()], json.dumps(checksums(wrapper.module).tolist()))
+            self.unread = keys if group.rank() == 0 else []
+
+
+_audits: weakref.WeakKeyDictionary[nn.Module, _Audit] = weakref.WeakKeyDictionary()
+
+
+def _before_forward(wrapper: nn.Module, args: Any) -> None:
+    if wrapper in _audits and not torch.compiler.is_compiling():
+        _audits[wrapper].before_forward()
+
+
+def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
+        _audits[parent] = _Audit(parent)
+        parent.register_forward_pre_hook(_before_forward)
+
+
+def _note_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    for audit in _audits.values():
+        audit.has_stepped = True
+
+
+def install() -> None:
+    nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+    register_optimizer_step_post_hook(_note_step)

@@ -1,0 +1,43 @@
+"""Noticing that replicas no longer hold the same weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep._exchange import describe_ranks, odd_ones
+from instep.tap import rank
+
+_PERIOD = 128
+
+
+def is_due(step: int) -> bool:
+    """Often at first, when a fault is likeliest; then rarely enough to cost well under 1%."""
+    return step > 1 and (step % _PERIOD == 0 or step & (step - 1) == 0)
+
+
+def checksums(module: nn.Module) -> Tensor:
+    sums = []
+    for parameter in module.parameters():
+        bits = (
+            parameter.detach()
+            .reshape(-1)
+            .contiguous()
+            .view({1: torch.int8, 2: torch.int16}.get(parameter.itemsize, torch.int32))
+        )
+        sums.append(bits.sum(dtype=torch.int32))  # wrapping, and so the same in any order
+    return torch.stack([total.to(sums[0].device) for total in sums])
+
+
+def agree(module: nn.Module, rows: list[list[int]], group: Any) -> bool:
+    for (name, _), column in zip(module.named_parameters(), zip(*rows, strict=True), strict=False):
+        if odd := odd_ones(list(column), group):
+            rank.tell(
+                f"notice: the replicas have drifted apart: {name} differs on "
+                f"{describe_ranks(odd)}. Some gradient "
+                "was not reduced, or the ranks do not all take the same optimizer steps."
+            )
+            return False
+    return True

@@ -1,0 +1,13 @@
+/* Two chores that the C library leaves to its callers. */
+#ifndef BASE_FILES_H
+#define BASE_FILES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+/* Makes each folder that leads to `path`. Returns the first errno, or 0. */
+int make_parent_folders(char *path, mode_t mode);
+bool write_all(int fd, const char *bytes, size_t size);
+
+#endif
