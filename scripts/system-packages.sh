@@ -6,7 +6,7 @@ packages=(build-essential pkg-config libjansson-dev libdw-dev libzmq3-dev libsod
 case ${1:-build} in
 test)
     packages+=(libcmocka-dev clang clang-format clang-tidy libclang-rt-dev chromium iproute2
-        nftables patchelf libopenmpi-dev openmpi-bin)
+        libopenmpi-dev openmpi-bin)
     [ "$(uname -m)" = aarch64 ] || packages+=(qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
     ;;
 slurm) packages+=(slurmctld slurmd slurm-client) ;;
