@@ -83,6 +83,13 @@ def test_the_contracts_report_opens_and_colour_needs_a_terminal(env, coloured):
     os.close(theirs)
 
 
+def test_a_report_that_a_tool_wrote_back_with_floats_reads_the_same(tmp_path):
+    original, copy = ROOT / "tests" / "data" / "contract.json", tmp_path / "report.json"
+    copy.write_text(json.dumps(json.loads(original.read_text(), parse_int=float), indent=4))
+    shown = [subprocess.check_output(["instep", "report", path]) for path in (original, copy)]
+    assert shown[0] == shown[1]
+
+
 def test_a_report_of_format_1_opens_whole():
     path = ROOT / "tests" / "data" / "format-1.json"
     saved = json.loads(path.read_text())

@@ -28,7 +28,7 @@ FAULTS = [
     ("splits_disagree", 3, "mismatch", [], "output split"),
     ("small_receive_buffer", 2, "mismatch", [], "at least as large"),
     ("group_made_by_members_only", 3, "mismatch", [2], "also ranks that are not in it"),
-    ("opposite_groups", 3, "deadlock", [2], "different orders"),
+    ("opposite_groups", 3, "deadlock", [2], "1 all_reduce float32[1], group 2, line"),
     ("everyone_receives", 3, "deadlock", [], "from any rank"),
     ("tags_differ", 2, "deadlock", [], "with tag 1"),
     ("waits_on_futures", 3, "deadlock", [2], "different orders"),

@@ -1,5 +1,7 @@
 #include "report/fields.h"
 
+#include "base/util.h"
+
 #include <stdlib.h>
 
 json_t *printable_json(const char *string) {
@@ -21,9 +23,22 @@ void text_add_json_ranks(text *out, const json_t *ranks) {
     size_t count = json_array_size(ranks);
     int *numbers = calloc(count + 1, sizeof *numbers);
     for (size_t i = 0; numbers && i < count; i++)
-        numbers[i] = (int)json_integer_value(json_array_get(ranks, i));
+        numbers[i] = (int)whole_number_of(json_array_get(ranks, i));
     text_add_ranks(out, numbers, numbers ? count : 0);
     free(numbers);
+}
+
+void text_add_listed_call(text *out, const json_t *made, const json_t *calls) {
+    const char *group = get_string(made, "group");
+    bool is_mixed = false;
+    for (size_t i = 0; i < json_array_size(calls); i++)
+        is_mixed |= strcmp(get_string(json_array_get(calls, i), "group"), group) != 0;
+    text_printf(out, "%lld ", get_number(made, "position"));
+    text_add_printable(out, get_string(made, "call"));
+    if (is_mixed && starts_with(group, "group ")) { /* the default group goes without saying */
+        text_add(out, ", ");
+        text_add_printable(out, group);
+    }
 }
 
 const json_t *user_frame(const json_t *stack) {

@@ -40,8 +40,14 @@ static inline const char *get_string(const json_t *object, const char *key) {
     return string_of(json_object_get(object, key));
 }
 
+/* Some tools write 52 back as 52.0. */
+static inline json_int_t whole_number_of(const json_t *value) {
+    double real = json_real_value(value);
+    return json_integer_value(value) + (real > -1e15 && real < 1e15 ? (json_int_t)real : 0);
+}
+
 static inline json_int_t get_number(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
+    return whole_number_of(json_object_get(object, key));
 }
 
 static inline double get_real(const json_t *object, const char *key) {
@@ -54,6 +60,8 @@ static inline bool get_flag(const json_t *object, const char *key) {
 
 /* "ranks 0-2" for an array of ranks. */
 void text_add_json_ranks(text *out, const json_t *ranks);
+/* "7 barrier", and its group if that of another of `calls` differs. */
+void text_add_listed_call(text *out, const json_t *made, const json_t *calls);
 /* The frame of a stack that the user should look at, or NULL. */
 const json_t *user_frame(const json_t *stack);
 

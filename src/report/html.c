@@ -114,9 +114,11 @@ static void add_last_calls(text *out, const json_t *parties) {
             const json_t *calls = json_object_get(json_array_get(parties, c), "last_calls");
             const json_t *made = json_array_get(calls, json_array_size(calls) - row);
             text_add(out, "<td>");
+            text cell = {0};
             if (made)
-                text_printf(out, "%lld ", get_number(made, "position"));
-            html_add_text(out, get_string(made, "call"));
+                text_add_listed_call(&cell, made, calls);
+            html_add_text(out, text_string(&cell));
+            text_free(&cell);
             add_element(out, " <span class=\"soft\">", get_string(made, "place"), "</span>");
         }
     }

@@ -41,8 +41,8 @@ static void add_edge(text *out, point from, point to, bool differs) {
 /* Both lists ascend. */
 static bool share_a_rank(const json_t *a, const json_t *b) {
     for (size_t i = 0, k = 0; i < json_array_size(a) && k < json_array_size(b);) {
-        json_int_t left = json_integer_value(json_array_get(a, i)),
-                   right = json_integer_value(json_array_get(b, k));
+        json_int_t left = whole_number_of(json_array_get(a, i)),
+                   right = whole_number_of(json_array_get(b, k));
         if (left == right)
             return true;
         i += left < right;

@@ -156,8 +156,7 @@ static void add_last_calls(const page *self, const json_t *parties) {
             const json_t *calls = json_object_get(columns[c], "last_calls");
             const json_t *made = json_array_get(calls, json_array_size(calls) - row);
             if (made) {
-                text_printf(&cell, "%lld ", get_number(made, "position"));
-                text_add_printable(&cell, get_string(made, "call"));
+                text_add_listed_call(&cell, made, calls);
                 add_short_place(&cell, get_string(made, "place"), columns[c]);
             }
             add_cell(self, &cell, c + 1 == count);
