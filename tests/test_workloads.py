@@ -34,5 +34,5 @@ def test_the_losses_are_the_same_and_a_planted_bug_is_found(jobs, name):
     assert "instep:" not in watched.err
 
     job = jobs.start("instep", "watch", "--", *command(name), "bug", env=ENV).finish(70)
-    assert (job.report["verdict"], job.report["suspects"]) == ("mismatch", [0])
+    assert job.report["verdict"] == "mismatch" and "Rank 0's call depends on `if" in job.said
     assert job.line_of(0) == marked_line(f"workloads/with_{name}.py", "bug")

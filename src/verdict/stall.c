@@ -98,8 +98,10 @@ static void name_suspects(chase *self) {
                                             : NUANCE_NONE;
 }
 
+/* A rank that has not been seen is most likely still importing. */
 static bool is_idle(const rank_state *rank) {
-    return rank->presence != RANK_ALIVE || rank->stopped || rank->idle_since_ns;
+    return rank->presence == RANK_ALIVE ? rank->stopped || rank->idle_since_ns
+                                        : rank->presence != RANK_UNSEEN;
 }
 
 static bool awaited_are_idle(const chase *self) {
