@@ -74,11 +74,15 @@ static bool forget_letters(void *context) {
 
 static pthread_barrier_t all_have_joined;
 
+static void close_office(void *context) {
+    forget_letters(context);
+}
+
 static void *live(void *argument) {
     rank *self = argument;
     instep_group *group = &self->group;
-    engine link = {self,   group->rank, group->size,    false,         start,
-                   finish, NULL,        forget_letters, forget_letters};
+    engine link = {self,   group->rank, group->size,    false,       start,
+                   finish, NULL,        forget_letters, close_office};
     team local;
     bridge *across = NULL;
     self->player.wrong +=
