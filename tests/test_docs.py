@@ -41,7 +41,7 @@ def test_every_option_and_make_target_exists():
     for words in commands():
         if words[0] == "instep":
             ours |= {word for word in words[: [*words, "--"].index("--")] if word.startswith("--")}
-    torchruns = {"--local-rank", "--local", "--rdzv-endpoint", "--tee", "--redirects"}
+    torchruns = {"--local-rank", "--local", "--rdzv-endpoint", "--rdzv-id", "--tee", "--redirects"}
     assert len(ours) > 15 and not {flag for flag in ours - torchruns if flag not in helps}
     targets = set(re.findall(r"(?:^|`|: |, )make ([a-z-]+)", text, re.M))
     assert len(targets) > 5
