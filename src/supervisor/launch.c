@@ -227,6 +227,9 @@ instep_status launch_start(launch *self, const options *settings, long attempt, 
 }
 
 void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now) {
+    if (id == self->store.id && WIFEXITED(wait_status) && WEXITSTATUS(wait_status))
+        say("the job's store failed, so ranks cannot meet; check that this Python can import "
+            "torch, or use `instep watch -- torchrun`");
     for (size_t i = 0; i < self->count; i++)
         if (self->children[i].who.id == id && self->children[i].state.presence != RANK_ENDED)
             note_wait_status(&self->children[i].state, wait_status, now);

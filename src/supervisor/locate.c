@@ -5,12 +5,21 @@
 #include "supervisor/spawn.h"
 
 #include <limits.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 void find_sibling(text *path, const char *name) {
     char own[PATH_MAX] = "";
-    if (readlink("/proc/self/exe", own, sizeof own - 1) > 0)
-        text_printf(path, "%.*s%s", (int)(base_name(own) - own), own, name);
+    if (readlink("/proc/self/exe", own, sizeof own - 1) > 0) {
+        /* auditwheel moves the command from bin/ to lib/pythonX.Y/site-packages/instep.scripts/. */
+        const char *way = ends_with(own, "/instep.scripts/instep") ? "../../../../bin/" : "";
+        text_printf(path, "%.*s%s", (int)(base_name(own) - own), own, way);
+        char folder[PATH_MAX];
+        bool exists = realpath(text_string(path), folder) != NULL;
+        text_clear(path);
+        if (exists) /* only the folder: a virtual environment's python is itself a link */
+            text_printf(path, "%s/%s", folder, name);
+    }
     if (access(text_string(path), X_OK) < 0) {
         text_clear(path);
         text_add(path, name);

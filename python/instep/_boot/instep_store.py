@@ -34,7 +34,20 @@ def main() -> None:
     gc.disable()  # the ranks may be waiting, and this makes the import quicker
     from torch.distributed import TCPStore
 
-    store = TCPStore(address, int(port), is_master=True, wait_for_workers=False, master_listen_fd=3)
+    def host(use_libuv: bool) -> TCPStore:
+        return TCPStore(
+            address,
+            int(port),
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=3,
+            use_libuv=use_libuv,
+        )
+
+    try:
+        store = host(use_libuv=True)
+    except NotImplementedError:  # in torch 2.7, only the older server takes a descriptor
+        store = host(use_libuv=False)
     while any(map(_is_alive, processes)):
         time.sleep(0.25)
     deadline = time.monotonic() + 300
