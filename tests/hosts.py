@@ -34,11 +34,16 @@ class Hosts:
             ]
         self.are_apart = sh(" && ".join(steps) + " && unshare -u true")
         self.master = "10.77.0.1" if self.are_apart else "127.0.0.1"
+        self.name_table = jobs.folder / "hosts"
+        entries = [f"10.77.0.{index + 1} node{index}\n" for index in range(count)]
+        self.name_table.write_text("127.0.0.1 localhost\n" + "".join(entries))
 
     def start(self, index, *command, env=None):
         settings = {"INSTEP_SECRET": SECRET, **(env or {})}
         if self.are_apart:
-            named = ["unshare", "-u", "sh", "-c", f'hostname node{index}; exec "$@"', "sh"]
+            # `ip netns exec` gives the command mounts of its own.
+            naming = f'hostname node{index}; mount --bind "$0" /etc/hosts; exec "$@"'
+            named = ["unshare", "-u", "sh", "-c", naming, self.name_table]
             command = ("ip", "netns", "exec", self.names[index], *named, *command)
             settings["GLOO_SOCKET_IFNAME"] = "eth0"
         return self.jobs.start(*command, folder=self.jobs.folder / f"host{index}", env=settings)

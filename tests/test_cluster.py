@@ -164,3 +164,14 @@ def test_verdicts_hold_when_hosts_share_memory(hosts, function, verdict, suspect
     options = ["--timeout", "15"] * (verdict == "stall")
     nodes = hosts.run_forked(f"faults.py:{function}", [2, 2], *options)
     assert_same_verdict(nodes, verdict, [suspect], code)
+
+
+def test_a_store_that_is_kept_across_attempts_counts_only_who_shares_memory_now():
+    from instep.tap.sharing import answer_roll
+    from torch.distributed import HashStore
+
+    store = HashStore()
+    for attempt in ([True, True, True], [True, True, True], [True, False, True], [True] * 3):
+        for index, is_present in enumerate(attempt):
+            answer_roll(store, "roll", index, is_present)
+        assert store.add("roll", 0) == sum(attempt)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 from harness import ROOT
 from manual import PAGES, blocks
 
@@ -61,6 +62,30 @@ def test_the_readmes_and_the_cluster_pages_launches(hosts, jobs, tmp_path):
         for index in range(hosts.count)
     ]
     assert sorted(int(rank) for node in nodes for rank in node.finish().out.split()) == [*range(24)]
+
+
+def test_the_elastic_recipe(hosts, tmp_path):
+    if not hosts.are_apart:
+        pytest.skip("needs network namespaces")
+    script = tmp_path / "train.py"
+    script.write_text("import os; print(os.environ['RANK'])")
+    (recipe,) = (words for words in commands() if "--rdzv-backend" in words)
+    here = {"2:4": "2:3", "train.py": script}  # with the most hosts there, nobody waits for more
+    nodes = [hosts.start(index, *(here.get(word, word) for word in recipe)) for index in range(3)]
+    assert sorted(int(node.finish().out) for node in nodes) == [0, 1, 2]
+
+
+def test_the_command_of_the_kubernetes_recipe(hosts, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import os; print(os.environ['RANK'])")
+    (recipe,) = map(yaml.safe_load, blocks("docs/clusters.md", "yaml"))
+    here = {"gpu": 1, "4": 3, "train-0.train": hosts.master, "/shared/reports": tmp_path}
+    nodes = []
+    for index in range(3):
+        here["$(JOB_COMPLETION_INDEX)"] = index
+        words = [here.get(word, word) for word in recipe["command"][:-1]]
+        nodes.append(hosts.start(index, *words, "--master-port", hosts.port, script))
+    assert [int(node.finish().out) for node in nodes] == [0, 1, 2]
 
 
 def test_the_manuals_watch_and_spawn(jobs, tmp_path):

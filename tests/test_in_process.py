@@ -31,7 +31,7 @@ def test_in_a_notebook_a_fault_is_raised_in_the_cell_and_the_kernel_lives(jobs):
         job.out.splitlines()[-1]
     )
     assert "hello from 1" in results and "[(0, 12.0), (1, 12.0)]" in results
-    assert "Fault: mismatch" in spawn_fault
+    assert "Fault: mismatch" in spawn_fault and "['dist.all_reduce(total)'" in spawn_fault
     assert "Fault: mismatch: rank 0 called barrier" in lightning_fault
     assert "Fault: absent" in kernel_fault
     assert alive.strip() == "6"

@@ -14,8 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
-
+from instep import _shipping
 from instep._fault import Fault
 from instep._program import find_program
 from instep._watch import seconds
@@ -77,7 +76,7 @@ def spawn(
     folder = os.path.abspath(report)
     options = [] if timeout is None else ["--timeout", f"{seconds(timeout):.3f}"]
     with tempfile.TemporaryDirectory(prefix="instep-spawn-") as scratch:
-        task = (sys.path, backend, cloudpickle.dumps((fn, tuple(args))))
+        task = (sys.path, backend, _shipping.dumps((fn, tuple(args)), Path(scratch)))
         Path(scratch, "task").write_bytes(pickle.dumps(task))
         events = Path(scratch, "events")
         options += ["--report", folder, "--json-log", str(events), "-m", "instep._spawned", scratch]

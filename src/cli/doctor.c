@@ -124,6 +124,9 @@ static void run_self_test(void) {
          !computed
              ? "did not get the right sums; run `instep run -n 2 -m instep._selftest` to see why"
          : shared ? "get the right sums through shared memory"
+         : strstr(said, "only copies share")
+             ? "get the right sums; this torch hides the reduce op, so reductions stay on Gloo and "
+               "only copies use shared memory. A newer torch makes them faster"
                   : "get the right sums, but on the job's own engine; is INSTEP_NO_SHM set?");
     bool caught = report_load(folder, &report) == INSTEP_OK &&
                   strcmp(get_string(report, "verdict"), "mismatch") == 0;

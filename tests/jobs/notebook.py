@@ -14,6 +14,13 @@ def work(rank, is_faulty):
     return rank, total.item()
 print(instep.spawn(work, 2, [False]))
 """
+FAULTY_SPAWN = """
+try:
+    instep.spawn(work, 2, [True])
+except instep.Fault as fault:
+    print([frame["source"] for frame in fault.report["parties"][0]["stack"] if frame.get("user")])
+    raise
+"""
 LIGHTNING = """
 import pytorch_lightning as pl
 instep.watch(timeout=20)
@@ -54,7 +61,7 @@ def collect(message):
     )
 
 
-for cell in (SPAWN, "instep.spawn(work, 2, [True])", LIGHTNING, KERNEL_AS_RANK, "print(factor)"):
+for cell in (SPAWN, FAULTY_SPAWN, LIGHTNING, KERNEL_AS_RANK, "print(factor)"):
     shown.append("")
     client.execute_interactive(cell, output_hook=collect, timeout=150)
 client.stop_channels()

@@ -31,27 +31,37 @@ def _go_without(error: OSError) -> None:
     rank.tell(f"{error}; further groups stay on the job's own engine")
 
 
+def answer_roll(store: Any, roll: str, index: int, is_present: bool) -> None:
+    """A launcher may keep its store across restarts, so this replaces any earlier answer."""
+    own = f"{roll}/{index}"
+    if change := is_present - store.add(own, 0):
+        store.add(own, change)
+        store.add(roll, change)
+
+
 class Registration:
     def __init__(self, group: Group, backend: str, store: Any):
         self.group, self.store, self.is_met = group, store, may_use_gloo(backend)
         self.roll: str | None = None  # a key of the store that counts the members
-        if not self.is_met or not world.job_id or _native.is_set("INSTEP_NO_SHM"):
+        if not self.is_met or not world.job_id:
             return
-        try:
-            if group.size <= _native.MOST_MEMBERS:
-                group.native.offer(world.job_id, group.index, group.size)
-        except OSError as error:
-            _go_without(error)
-            return
+        is_present = not _native.is_set("INSTEP_NO_SHM") and self._offer(world.job_id)
         if group.size > 2 and os.environ.get("LOCAL_WORLD_SIZE") != str(world.size):
             # Hosts that would route a reduction differently must not count each other.
             roll = f"instep/roll/{Abilities.reveals_reduce_op}/{world.generation}/{group.key}"
             roll += f"/{group.members[0]}"
             with contextlib.suppress(RuntimeError):  # a store that cannot count
-                # Only once: a launcher may keep its store from one attempt to the next.
-                if store.add(f"{roll}/{group.index}", 1) == 1:
-                    store.add(roll, 1)
-                self.roll = roll
+                answer_roll(store, roll, group.index, is_present)
+                self.roll = roll if is_present else None
+
+    def _offer(self, job_id: str) -> bool:
+        try:
+            if self.group.size <= _native.MOST_MEMBERS:
+                self.group.native.offer(job_id, self.group.index, self.group.size)
+        except OSError as error:
+            _go_without(error)
+            return False
+        return True
 
     def _all_have_registered(self) -> bool:
         return self.roll is not None and self.store.add(self.roll, 0) == self.group.size

@@ -1,0 +1,48 @@
+"""Pickles a function for another process of this Python, so that its stacks keep their lines."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import marshal
+import os
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+def _moved(code: CodeType, file: str) -> CodeType:
+    inner = (_moved(item, file) if isinstance(item, CodeType) else item for item in code.co_consts)
+    return code.replace(co_filename=file, co_consts=tuple(inner))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle alone drops the name of the file that code came from."""
+
+    def __init__(self, output: io.BytesIO, folder: Path):
+        super().__init__(output)
+        self.folder = folder
+        self.cells: dict[str, str] = {}
+
+    def readable_file(self, name: str) -> str:
+        """A notebook's cell is only in memory, and a report quotes its lines from a file."""
+        if name not in self.cells and not os.path.exists(name) and linecache.getlines(name):
+            copy = self.folder / f"cell-{len(self.cells) + 1}.py"
+            copy.write_text("".join(linecache.getlines(name)), "utf-8", "backslashreplace")
+            self.cells[name] = str(copy)
+        return self.cells.get(name, name)
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, CodeType):
+            located = _moved(item, self.readable_file(item.co_filename))
+            return marshal.loads, (marshal.dumps(located),)
+        return super().reducer_override(item)
+
+
+def dumps(item: Any, folder: Path) -> bytes:
+    """Copies of source that has no file go into ``folder``."""
+    output = io.BytesIO()
+    _Pickler(output, folder).dump(item)
+    return output.getvalue()
