@@ -236,6 +236,68 @@ def test_groups_added_later_and_schedulers_work():
         optimizer.add_param_group({"params": net[0].weight})
 
 
+@pytest.mark.parametrize("masters_first", [False, True])
+def test_a_thawed_parameter_gets_a_master_and_resumes_while_frozen(masters_first):
+    runs = [build("O2", torch.optim.Adam, loss_scale=8) for _ in range(2)]
+    for net, optimizer in runs:
+        net[0].requires_grad_(False)
+        train(net, optimizer, [0])
+    (net, optimizer), (resumed, again) = runs
+    train(net.requires_grad_(True), optimizer, [1, 2])
+    assert {master.dtype for master in amp.master_params(optimizer)} == {torch.float32}
+    loads = [
+        lambda: again.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+        lambda: amp.load_master_state_dict(again, amp.master_state_dict(optimizer)),
+    ]
+    for load in reversed(loads) if masters_first else loads:
+        load()
+    resumed.load_state_dict(net.state_dict())
+    for net, optimizer in runs:
+        train(net.requires_grad_(True), optimizer, [3])
+    assert_equal(amp.master_params(again), amp.master_params(runs[0][1]))
+
+
+def test_an_overflow_in_a_closure_skips_the_step():
+    net, optimizer = build("O1", max_loss_scale=64)
+    before = copy.deepcopy(list(net.parameters()))
+
+    def closure(factor):
+        optimizer.zero_grad()
+        backward(net, optimizer, 0, factor)
+        return "the loss"
+
+    assert optimizer.step(lambda: closure(float("inf"))) == "the loss"
+    assert_equal(net.parameters(), before)
+    optimizer.step(closure=lambda: closure(1))
+    assert net[0].weight.isfinite().all() and not torch.equal(net[0].weight, before[0])
+
+
+def test_a_parameter_of_two_optimizers_is_unscaled_once():
+    net = nn.Linear(1, 1).to(DEVICE)
+    optimizers = [torch.optim.SGD(net.parameters(), 0.1) for _ in range(2)]
+    amp.initialize(net, optimizers, opt_level="O1", loss_scale=128)
+    for parameter in net.parameters():
+        with amp.scale_loss(parameter.sum(), optimizers) as loss:
+            loss.backward()
+    assert [net.weight.grad, net.bias.grad] == [1, 1]
+
+
+def test_state_from_before_initialize_follows_the_model_to_half():
+    net, optimizer = build(kind=torch.optim.Adam)
+    net(batch(0)).sum().backward()
+    optimizer.step()
+    train(*amp.initialize(net, optimizer, opt_level="O3"), [1])
+    assert optimizer.state[net[0].weight]["step"] == 2
+
+
+def test_under_o1_a_transformer_layer_evaluates_and_pickles():
+    build("O1")
+    layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True)
+    net, x = nn.Sequential(nn.Linear(6, 8), layer).to(DEVICE), batch(0)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(pickle.loads(pickle.dumps(net)).eval()(x), net(x))
+
+
 def test_the_cast_table():
     class Library:
         dtypes = staticmethod(lambda *tensors: {tensor.dtype for tensor in tensors})

@@ -141,3 +141,46 @@ def test_fp16_optimizer_skips_overflows_and_then_follows_float32():
     torch.testing.assert_close(
         net[1].weight.float(), plain.weight - 0.1 * plain.weight.grad, atol=1e-3, rtol=0
     )
+
+
+def test_fp16_optimizer_with_a_closure_sparse_gradients_and_weights_set_from_outside():
+    net = nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Linear(2, 2), nn.BatchNorm1d(2))
+    fp16_utils.convert_network(net, torch.float16)[1].bias.requires_grad_(False)
+    optimizer = fp16_utils.FP16_Optimizer(
+        torch.optim.SGD(net.parameters(), 0.01), dynamic_loss_scale=True, verbose=False
+    )
+    start, skipped = net[0].weight.clone(), []
+    net[1].bias.data.fill_(7)
+    net[2].weight.data.fill_(3)
+
+    def closure():
+        optimizer.zero_grad(True)
+        optimizer.backward(net[0](torch.tensor([1])).float().sum())
+
+    while not skipped or skipped[-1]:
+        optimizer.step(closure)
+        skipped.append(optimizer.overflow)
+    assert len(skipped) == 18  # from 2^32 down to 2^15
+    torch.testing.assert_close(net[0].weight, start - 0.01 * (torch.arange(4) == 1)[:, None].half())
+    assert net[1].bias.tolist() == [7, 7] and net[2].weight.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("kind", [optimizers.FusedAdam, optimizers.FusedLAMB])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.half, lambda w: w.contiguous(memory_format=torch.channels_last)]
+)
+def test_moments_survive_half_weights_and_a_resumption_in_another_layout(kind, change):
+    torch.manual_seed(0)
+    start, slope = torch.rand(2, 3, 2, 2).half().float(), torch.randn(2, 3, 2, 2) * 1e-3
+    results = []
+    for convert in (torch.clone, change):
+        weight, saved = nn.Parameter(start.clone()), None
+        for gradient in (slope, slope * 0, slope * 0):
+            optimizer = kind([weight], lr=0.01)
+            if saved:
+                optimizer.load_state_dict(saved)
+            weight.grad = gradient.to(weight.dtype)
+            optimizer.step()
+            weight, saved = nn.Parameter(convert(weight.detach())), optimizer.state_dict()
+        results.append(weight.float())
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)

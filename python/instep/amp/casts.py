@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -169,7 +170,10 @@ register_promote_function = _registrar(promote_function)
 def _patch(owner: Any, name: str, decorate: Callable[[Function], Function]) -> None:
     if callable(function := getattr(owner, name, None)):
         _originals.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, decorate(function))
+        patched = decorate(function)
+        if isinstance(owner, ModuleType):  # so that pickle finds it by its name
+            patched.__module__, patched.__qualname__ = owner.__name__, name
+        setattr(owner, name, patched)
 
 
 def _accepting_half(check_input: Function) -> Function:
@@ -207,6 +211,8 @@ def activate(
         _patch(torch._VF, name, half_function)
     _patch(nn.RNNBase, "check_input", _accepting_half)
     _patch(nn.functional, "binary_cross_entropy", _caster(_refuse_cross_entropy))
+    # The fused path of torch's transformer layers would pass the casts by.
+    _patch(torch.backends.mha, "get_fastpath_enabled", lambda ask: lambda: ask() and not _is_on())
     for module, name, decorate in _registered:
         _patch(module, name, decorate)
     _Active.half, _Active.devices, _Active.caches, _Active.allows_banned = (

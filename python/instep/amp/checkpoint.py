@@ -62,6 +62,8 @@ def master_state_dict(optimizer: Any) -> dict[int, Tensor]:
 
 def load_master_state_dict(optimizer: Any, saved: Mapping[int, Tensor]) -> None:
     """Loads them, before or after the state of the model and the optimizer."""
+    if hasattr(unwrapped(optimizer), "_amp_stash"):
+        stash_of(optimizer).make_masters(unwrapped(optimizer), even_if_frozen=saved)
     masters = _masters(optimizer)
     if {index: master.shape for index, master in masters.items()} != {
         index: value.shape for index, value in saved.items()

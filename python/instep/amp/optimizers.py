@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -15,49 +16,15 @@ from instep.amp import casts, passes
 from instep.amp.state import HALF_TYPES, state
 
 
-class Stash:
-    """Kept on the optimizer as ``_amp_stash``."""
+class Masters:
+    """Float32 copies of weights, which an optimizer updates in their place."""
 
-    def __init__(self, wants_masters: bool, names: dict[int, str]):
-        self.wants_masters = wants_masters
-        self.names = names  # by the id of a model's parameter
-        self.lazy_init_called = False
+    def __init__(self) -> None:
         self.model_of: dict[Tensor, Tensor] = {}  # by master
-        self.versions: dict[
-            Tensor, int
-        ] = {}  # of each model parameter when it last matched its master
-        self.set_aside: dict[Tensor, Tensor] = {}
-        self.piled_scale: float | None = None  # while scaled gradients pile up
-        self.skip_message: str | None = None
-
-    def make_masters(self, optimizer: Optimizer) -> None:
-        self.lazy_init_called = True
-        for group in optimizer.param_groups:
-            for index, parameter in enumerate(group["params"]):
-                if parameter.dtype not in (torch.float32, *HALF_TYPES):
-                    raise TypeError(
-                        "amp needs float32 or half parameters, but the optimizer has one of "
-                        f"{parameter.dtype}"
-                    )
-                if self.wants_masters and parameter.requires_grad and parameter.dtype in HALF_TYPES:
-                    master = group["params"][index] = parameter.detach().float().requires_grad_()
-                    self.model_of[master] = parameter
-                    if parameter in optimizer.state:
-                        optimizer.state[master] = {
-                            key: _widened(value)
-                            for key, value in optimizer.state.pop(parameter).items()
-                        }
-
-    def pairs(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
-        """Each parameter that the optimizer updates, with the one that the model uses."""
-        return [
-            (updated, self.model_of.get(updated, updated))
-            for group in optimizer.param_groups
-            for updated in group["params"]
-        ]
+        self.versions: dict[Tensor, int] = {}  # of each weight when it last matched its master
 
     def adopt_outside_changes(self) -> None:
-        """Loading or broadcasting weights must reach the masters, but low bits that still fit stay."""
+        """Loading weights must reach the masters, but low bits that still fit stay."""
         with torch.no_grad():
             for master, model in self.model_of.items():
                 if self.versions.get(master) != model._version:
@@ -72,8 +39,55 @@ class Stash:
             master.grad = None
 
 
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES else value
+class Stash(Masters):
+    """Kept on the optimizer as ``_amp_stash``."""
+
+    def __init__(self, wants_masters: bool, names: dict[int, str]):
+        super().__init__()
+        self.wants_masters = wants_masters
+        self.names = names  # by the id of a model's parameter
+        self.lazy_init_called = False
+        self.set_aside: dict[Tensor, Tensor] = {}
+        self.piled_scale: float | None = None  # while scaled gradients pile up
+        self.skip_message: str | None = None
+
+    def make_masters(self, optimizer: Optimizer, even_if_frozen: Container[int] = ()) -> None:
+        """For parameters that have none yet. The numbers are places in the optimizer."""
+        self.lazy_init_called = True
+        places = itertools.count()
+        for group in optimizer.param_groups:
+            for index, parameter in enumerate(group["params"]):
+                if parameter.dtype not in (torch.float32, *HALF_TYPES):
+                    raise TypeError(
+                        "amp needs float32 or half parameters, but the optimizer has one of "
+                        f"{parameter.dtype}"
+                    )
+                is_trained = next(places) in even_if_frozen or parameter.requires_grad
+                if self.wants_masters and is_trained and parameter.dtype in HALF_TYPES:
+                    master = group["params"][index] = parameter.detach().float().requires_grad_()
+                    self.model_of[master] = parameter
+                    move_state(optimizer, parameter, master)
+
+    def pairs(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that the optimizer updates, with the one that the model uses."""
+        if self.wants_masters:  # some may have been thawed
+            self.make_masters(unwrapped(optimizer))
+        return [
+            (updated, self.model_of.get(updated, updated))
+            for group in optimizer.param_groups
+            for updated in group["params"]
+        ]
+
+
+def move_state(optimizer: Optimizer, old: Tensor, new: Tensor) -> None:
+    """Gives what the optimizer knows of one parameter to another, in that one's type."""
+
+    def cast(key: str, value: Any) -> Any:
+        is_moment = key != "step" and isinstance(value, Tensor) and value.is_floating_point()
+        return value.to(new.dtype) if is_moment else value
+
+    if old in optimizer.state:
+        optimizer.state[new] = {key: cast(key, v) for key, v in optimizer.state.pop(old).items()}
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -103,9 +117,39 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
         yield from group["params"]
 
 
+class _OverflowInClosureError(Exception):
+    """Carries the closure's result out of the optimizer's step."""
+
+
+def step_unless_overflowing(
+    step: Callable[[Any], Any], closure: Callable[[], Any], has_overflowed: Callable[[], Any]
+) -> Any:
+    """Leaves the step before it can use gradients that the closure has let overflow."""
+
+    def checked() -> Any:
+        loss = closure()
+        if has_overflowed():
+            raise _OverflowInClosureError(loss)
+        return loss
+
+    try:
+        return step(checked)
+    except _OverflowInClosureError as overflow:
+        return overflow.args[0]
+
+
+def _end_skipped_step(optimizer: Optimizer, stash: Stash) -> None:
+    if state.verbosity >= 1:
+        print(stash.skip_message)
+    stash.skip_message = None
+    stash.drop_master_gradients()
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # else a scheduler warns of the order of calls
+
+
 def _step(optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     stash = stash_of(optimizer)
-    has_closure = (args[0] if args else kwargs.get("closure")) is not None
+    closure: Any = args[0] if args else kwargs.get("closure")
+    has_closure = callable(closure)
     if stash.piled_scale is not None:
         raise RuntimeError(
             "optimizer.step() came while the gradients are still scaled. End the accumulation "
@@ -119,16 +163,23 @@ def _step(optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwar
             "before step()"
         )
     if stash.skip_message:
-        if state.verbosity >= 1:
-            print(stash.skip_message)
-        stash.skip_message = None
-        stash.drop_master_gradients()
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # else a scheduler warns of the order of calls
+        _end_skipped_step(optimizer, stash)
         return None
+
+    def step_with(checked: Any) -> Any:
+        if args:
+            return original(checked, *args[1:], **kwargs)
+        return original(**{**kwargs, "closure": checked})
+
     with casts.disable_casts():
         stash.adopt_outside_changes()
-        result = original(*args, **kwargs)
+        if has_closure:
+            result = step_unless_overflowing(step_with, closure, lambda: stash.skip_message)
+        else:
+            result = original(*args, **kwargs)
         stash.copy_to_model()
+    if stash.skip_message:
+        _end_skipped_step(optimizer, stash)
     stash.drop_master_gradients()
     casts.clear_cache()
     return result
@@ -163,8 +214,18 @@ def _add_param_group(
 def _with_masters(
     optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    stash_of(optimizer)  # else loaded state would be cast to half
+    stash_of(optimizer)
     return original(*args, **kwargs)
+
+
+def _load_state_dict(
+    optimizer: Optimizer, original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """State that is loaded for a parameter without a master would be cast to half."""
+    keys = (key for group in state_dict.get("param_groups", ()) for key in group["params"])
+    with_state = {place for place, key in enumerate(keys) if key in state_dict["state"]}
+    stash_of(optimizer).make_masters(optimizer, with_state)
+    return original(state_dict, *args, **kwargs)
 
 
 def _replace(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:
@@ -178,10 +239,14 @@ def _replace(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -
 
 
 def prepare(optimizer: Any, wants_masters: bool, names: dict[int, str]) -> None:
+    if not wants_masters and not getattr(optimizer, "needs_float32", False):
+        for parameter in list(optimizer.state):
+            if getattr(parameter, "dtype", None) in HALF_TYPES:  # it was cast after its first step
+                move_state(optimizer, parameter, parameter)
     optimizer._amp_stash = Stash(wants_masters, names)
     optimizer._lazy_init_maybe_master_weights = types.MethodType(stash_of, optimizer)
     _replace(optimizer, "step", _step)
     _replace(optimizer, "zero_grad", _zero_grad)
     _replace(optimizer, "add_param_group", _add_param_group)
     _replace(optimizer, "state_dict", _with_masters)
-    _replace(optimizer, "load_state_dict", _with_masters)
+    _replace(optimizer, "load_state_dict", _load_state_dict)

@@ -37,12 +37,14 @@ def _set_aside(shares: list[Share], scale: float) -> None:
 
 def _unscale(shares: list[Share], scale: float) -> str | None:
     """Returns the name of the first parameter whose new gradient is not finite."""
-    sources, outs, addends, owners = [], [], [], {}
+    sources, outs, addends = [], [], []
+    owners: dict[Tensor, Stash] = {}
     for stash, pairs in shares:
         for updated, model in pairs:
             earlier, new = stash.set_aside.pop(updated, None), model.grad
             if new is None:
                 updated.grad = earlier
+                owners.setdefault(model, stash)  # another optimizer must not take that for new
             elif model not in owners or updated is not model:
                 owners[model] = stash
                 if (

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from instep.amp import models, passes, widen
+from instep.amp.optimizers import Masters, move_state, step_unless_overflowing
 
 __all__ = [
     "BN_convert_float",
@@ -170,6 +171,7 @@ class FP16_Optimizer:  # noqa: N801
         # Float32 parameters get masters too, so that the model's gradients always stay scaled.
         self._weights: list[Tensor] = []
         self._masters: list[Tensor] = []
+        self._trained = Masters()
         for group in init_optimizer.param_groups:
             for index, weight in enumerate(group["params"]):
                 group["params"][index] = master = (
@@ -177,11 +179,9 @@ class FP16_Optimizer:  # noqa: N801
                     .to(torch.float32, copy=True)
                     .requires_grad_(weight.requires_grad)
                 )
-                if weight in init_optimizer.state:
-                    init_optimizer.state[master] = init_optimizer.state.pop(weight)
+                move_state(init_optimizer, weight, master)
                 self._weights.append(weight)
                 self._masters.append(master)
-        init_optimizer.load_state_dict(init_optimizer.state_dict())  # casts the state to float32
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("state", "param_groups", "defaults"):
@@ -213,7 +213,11 @@ class FP16_Optimizer:  # noqa: N801
         sources, outs = [], []
         for weight, master in zip(self._weights, self._masters, strict=True):
             master.grad = None
-            if weight.grad is not None:
+            if weight.grad is not None and weight.grad.is_sparse:
+                master.grad = weight.grad.to(torch.float32, copy=True).coalesce()
+                sources.append(master.grad.values())
+                outs.append(sources[-1])
+            elif weight.grad is not None:
                 master.grad = torch.empty_like(master)
                 sources.append(weight.grad)
                 outs.append(master.grad)
@@ -225,21 +229,35 @@ class FP16_Optimizer:  # noqa: N801
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         return -1 if self.overflow else float(clip_grad_norm(self._masters, max_norm, norm_type))
 
+    def _follow_weights(self) -> None:
+        """Frozen weights are left alone, and float32 ones act as if they were their masters."""
+        trained, pairs = self._trained, zip(self._masters, self._weights, strict=True)
+        trained.model_of = {master: weight for master, weight in pairs if weight.requires_grad}
+        for master, weight in trained.model_of.items():
+            if weight.dtype == torch.float32:
+                trained.versions.pop(master, None)
+        trained.adopt_outside_changes()
+
     def step(self, closure: Any = None) -> Any:
         def evaluate() -> Any:
-            passes.copy(self._masters, self._weights)
+            self._trained.copy_to_model()
             return closure()
 
         result = None
+        self._follow_weights()
+        if closure:
+            self.overflow = False
+            result = step_unless_overflowing(self.optimizer.step, evaluate, lambda: self.overflow)
+        elif not self.overflow:
+            self.optimizer.step()
+        self._trained.copy_to_model()
         if self.overflow and self.verbose:
             print(f"Gradient overflow at a loss scale of {self.loss_scale}. Skipping step")
-        if not self.overflow:
-            result = self.optimizer.step(evaluate) if closure else self.optimizer.step()
-            passes.copy(self._masters, self._weights)
         self.loss_scaler.update_scale(self.overflow)
         return result
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_weights()
         masters = [master.detach() for master in self._masters]
         return {
             "loss_scaler": dict(vars(self.loss_scaler)),
@@ -256,6 +274,7 @@ class FP16_Optimizer:  # noqa: N801
             )
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         vars(self.loss_scaler).update(state_dict["loss_scaler"])
+        self._follow_weights()
         passes.copy(
             [
                 saved.to(master.device)
@@ -263,3 +282,4 @@ class FP16_Optimizer:  # noqa: N801
             ],
             self._masters,
         )
+        self._trained.copy_to_model()

@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
+from instep.amp.state import HALF_TYPES
 from instep.apex.fp16_utils import FP16_Optimizer
 
 __all__ = ["FP16_Optimizer", "FusedAdam", "FusedLAMB", "FusedSGD"]
 
 Betas = tuple[float, float]
+States = list[dict[str, Any]]  # one for each weight
 
 
 class _Fused(torch.optim.Optimizer):
     """As in apex, the step count is kept in each group, and so its checkpoints load."""
 
     set_grad_none = True
+    needs_float32 = True  # squared gradients vanish in half precision
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -38,22 +41,54 @@ class _Fused(torch.optim.Optimizer):
                     )
                 for kind in dict.fromkeys((p.dtype, p.device) for p in live):
                     alike = [p for p in live if (p.dtype, p.device) == kind]
-                    self._update(group, alike, [p.grad for p in alike])
+                    self._update_alike(group, alike)
         return loss
+
+    def _update_alike(self, group: dict[str, Any], weights: list[Any]) -> None:
+        gradients, states = [p.grad for p in weights], [self.state[p] for p in weights]
+        if weights[0].dtype not in HALF_TYPES or not self.needs_float32:
+            self._update(group, weights, gradients, states)
+            return
+        wide = [weight.float() for weight in weights]
+        self._update(group, wide, [gradient.float() for gradient in gradients], states)
+        torch._foreach_copy_(weights, wide)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch would round the moments of a half weight to half."""
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        weights = (weight for group in self.param_groups for weight in group["params"])
+        rest = dict(state_dict["state"])
+        of_half = {
+            weight: rest.pop(key)
+            for key, weight in zip(keys, weights, strict=False)
+            if self.needs_float32 and weight.dtype in HALF_TYPES and key in rest
+        }
+        super().load_state_dict({**state_dict, "state": rest})
+        for weight, moments in of_half.items():
+            self.state[weight] = {
+                name: moment.to(weight.device, torch.float32, copy=True)
+                for name, moment in moments.items()
+            }
 
     def _prepare(self) -> None:
         pass
 
     def _update(
-        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]
+        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor], states: States
     ) -> None:
         raise NotImplementedError
 
-    def _moments(self, weights: list[Tensor], name: str) -> list[Tensor]:
-        for weight in weights:
-            if name not in self.state[weight]:
-                self.state[weight][name] = torch.zeros_like(weight)
-        return [self.state[weight][name] for weight in weights]
+
+def _like(weight: Tensor, tensor: Tensor) -> Tensor:
+    """The fused kernel walks memory, so all its tensors must have the weight's layout."""
+    is_alike = (tensor.stride(), tensor.dtype) == (weight.stride(), weight.dtype)
+    return tensor if is_alike else torch.empty_like(weight).copy_(tensor)
+
+
+def _moments(weights: list[Tensor], states: States, name: str) -> list[Tensor]:
+    for weight, state in zip(weights, states, strict=True):
+        state[name] = _like(weight, state[name]) if name in state else torch.zeros_like(weight)
+    return [state[name] for state in states]
 
 
 def _refuse_amsgrad(amsgrad: bool) -> None:
@@ -88,7 +123,7 @@ class FusedAdam(_Fused):
         self.adam_w_mode, self.set_grad_none = adam_w_mode, set_grad_none
 
     def _update(
-        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]
+        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor], states: States
     ) -> None:
         # After very many steps the correction is 1, which is the same as having none.
         count = torch.full(
@@ -97,16 +132,11 @@ class FusedAdam(_Fused):
             dtype=torch.float32,
             device=weights[0].device,
         )
-        # The fused kernel walks memory, so a gradient must have its weight's layout.
-        gradients = [
-            g if g.stride() == w.stride() else torch.empty_like(w).copy_(g)
-            for w, g in zip(weights, gradients, strict=True)
-        ]
         (torch._fused_adamw_ if self.adam_w_mode else torch._fused_adam_)(
             weights,
-            gradients,
-            self._moments(weights, "exp_avg"),
-            self._moments(weights, "exp_avg_sq"),
+            list(map(_like, weights, gradients)),
+            _moments(weights, states, "exp_avg"),
+            _moments(weights, states, "exp_avg_sq"),
             [],
             [count] * len(weights),
             lr=group["lr"],
@@ -121,6 +151,8 @@ class FusedAdam(_Fused):
 
 
 class FusedSGD(_Fused):
+    needs_float32 = False
+
     def __init__(
         self,
         params: Any,
@@ -151,12 +183,12 @@ class FusedSGD(_Fused):
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
 
     def _update(
-        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]
+        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor], states: States
     ) -> None:
         decay = group["weight_decay"]
         if self.wd_after_momentum:
             torch._foreach_mul_(weights, 1 - group["lr"] * decay)
-        buffers = [self.state[weight].get("momentum_buffer") for weight in weights]
+        buffers = [state.get("momentum_buffer") for state in states]
         settings = {name: group[name] for name in ("lr", "momentum", "dampening", "nesterov")}
         sgd(
             weights,
@@ -167,8 +199,8 @@ class FusedSGD(_Fused):
             maximize=False,
             **settings,
         )
-        for weight, buffer in zip(weights, buffers, strict=True):
-            self.state[weight]["momentum_buffer"] = buffer
+        for state, buffer in zip(states, buffers, strict=True):
+            state["momentum_buffer"] = buffer
 
 
 class FusedLAMB(_Fused):
@@ -216,7 +248,7 @@ class FusedLAMB(_Fused):
         self._norm = torch.nn.utils.get_total_norm(gradients)
 
     def _update(
-        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]
+        self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor], states: States
     ) -> None:
         (first, second), decay, limit = (
             group["betas"],
@@ -227,7 +259,10 @@ class FusedLAMB(_Fused):
         slopes = torch._foreach_div(gradients, excess)
         if not self.adam_w_mode:
             torch._foreach_add_(slopes, weights, alpha=decay)
-        means, squares = self._moments(weights, "exp_avg"), self._moments(weights, "exp_avg_sq")
+        means, squares = (
+            _moments(weights, states, "exp_avg"),
+            _moments(weights, states, "exp_avg_sq"),
+        )
         torch._foreach_mul_(means, first)
         torch._foreach_add_(means, slopes, alpha=1 - first if group["grad_averaging"] else 1)
         torch._foreach_mul_(squares, second)
