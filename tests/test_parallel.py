@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from instep import data
+from instep import data, parallel
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,17 @@ def test_under_the_supervisor(jobs, function, ranks):
 )
 def test_without_a_supervisor(jobs, function, ranks):
     assert jobs.unsupervised(f"training.py:{function}", ranks).finish().out.count("DONE") == ranks
+
+
+def test_unusual_layouts_parameters_buffers_and_batches(jobs):
+    job = jobs.forked("training_unusual.py:all_of_them", 2).finish()
+    assert job.out.count("DONE") == 2 and "instep: " not in job.err
+
+
+def test_data_parallel_drops_no_part_of_a_batch():
+    model = parallel.DataParallel(torch.nn.Bilinear(4, 4, 1), ["cpu", "cpu"])
+    with pytest.raises(ValueError, match="expand every tensor"):
+        model(torch.ones(8, 4), torch.ones(1, 4))
 
 
 @pytest.mark.parametrize("options", [[], ["--check-replicas"]])

@@ -5,20 +5,26 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def map_leaves(change: Callable[..., Any], value: Any, *others: Any) -> Any:
-    """Rebuilds ``value`` with each leaf changed. ``others`` have the same form and go along."""
+def map_leaves(change: Callable[..., Any], value: Any, *others: Any, whole: Any = ()) -> Any:
+    """Rebuilds ``value`` with each leaf changed. ``others`` have the same form and go along.
+
+    Containers of the types in ``whole`` count as leaves.
+    """
 
     def at(key: Any, pick: Callable[[Any, Any], Any] = operator.getitem) -> Any:
-        return map_leaves(change, *(pick(tree, key) for tree in (value, *others)))
+        return map_leaves(change, *(pick(tree, key) for tree in (value, *others)), whole=whole)
 
+    if isinstance(value, whole):
+        return change(value, *others)
     if isinstance(value, Mapping):
-        if type(value) is dict or not isinstance(value, dict):
+        if type(value) is dict or not isinstance(value, dict | UserDict):
             return {key: at(key) for key in value}
-        result = copy.copy(value)  # a subclass, such as the outputs of transformers
+        result = copy.copy(value)  # a subclass, such as the batches and outputs of transformers
         for key in value:
             result[key] = at(key)
         return result

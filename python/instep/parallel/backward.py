@@ -21,7 +21,10 @@ lock = threading.RLock()  # autograd has a thread for each device
 
 class _Pass:
     def __init__(self) -> None:
-        self.lead = max(_forwarded, key=lambda model: model.number, default=None)
+        # One rank may have evaluated a model alone, so that one leads only if the pass enters it.
+        self.evaluated = {model for model, is_training in _forwarded.items() if not is_training}
+        trained = set(_forwarded) - self.evaluated
+        self.lead = max(trained, key=lambda model: model.number, default=None)
         self.lead_has_begun = False
         self.synced_calls = 0  # since the lead began
         self.models: dict[Reduction, None] = {}
@@ -40,14 +43,15 @@ class _Pass:
 
 
 _current: _Pass | None = None
-_forwarded: weakref.WeakSet[Reduction] = weakref.WeakSet()
+# Since the last pass, and whether in training mode.
+_forwarded: weakref.WeakKeyDictionary[Reduction, bool] = weakref.WeakKeyDictionary()
 
 
 def note_forward(model: Reduction) -> None:
     global _current
     if torch._C._current_graph_task_id() == -1:
         _current = None  # one that an exception cut short
-        _forwarded.add(model)
+        _forwarded[model] = model.module.training
 
 
 def join(model: Reduction, through_output: bool = False) -> int | None:
@@ -57,6 +61,9 @@ def join(model: Reduction, through_output: bool = False) -> int | None:
     if model not in _current.models:
         _current.models[model] = None
         model.begin()
+    may_lead = through_output and model in _current.evaluated and not _current.lead_has_begun
+    if may_lead and (not _current.lead or model.number > _current.lead.number):
+        _current.lead = model
     # Entering through the output happens at the same place on all ranks; a first gradient does not.
     _current.lead_has_begun |= through_output and model is _current.lead
     return _current.synced_calls if _current.lead_has_begun and model is _current.lead else None

@@ -108,6 +108,8 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, inverse = ctx.saved_tensors
         gradients: list[Any]
+        if dy._is_zerotensor():  # it has no memory
+            dy = torch.zeros_like(x)
         if torch.is_grad_enabled():
             gradients = _differentiable_backward(ctx, x, weight, mean, dy)
         else:

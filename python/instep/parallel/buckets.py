@@ -17,6 +17,7 @@ AT_THE_END = 2**31 - 1
 @dataclass
 class Options:
     group: Any = None
+    label: int = 0  # the same for this model on all ranks
     bucket_elements: int = 10_000_000
     bucket_bytes: int | None = None  # in place of bucket_elements
     triggers: frozenset[Tensor] | None = None  # in place of either
@@ -24,6 +25,10 @@ class Options:
     always_fp32: bool = False
     average: bool = True
     predivide: float = 1.0
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
 
 
 def _holders(tensor: Tensor) -> int:
@@ -40,12 +45,8 @@ class Bucket:
 
     def place(self, parameter: Tensor, offset: int) -> Tensor:
         assert self.flat is not None
-        is_dense = parameter.dim() == 4 and parameter.is_contiguous(
-            memory_format=torch.channels_last
-        )
-        if is_dense:
-            return self.flat.as_strided(parameter.shape, parameter.stride(), offset)
-        return self.flat[offset : offset + parameter.numel()].view(parameter.shape)
+        # Fused optimizers walk memory, so a gradient must have its parameter's layout.
+        return self.flat.as_strided(parameter.shape, dense_strides(parameter), offset)
 
     def send(self, options: Options, world_size: int) -> None:
         """Copies, so that the rank's own gradients are still there if it must be sent again."""
@@ -80,7 +81,8 @@ class Bucket:
             if not used[index]:
                 continue
             reduced = self.place(parameter, offset).to(parameter.dtype)
-            if parameter in sparse:
+            # An embedding that is tied to a dense layer has a dense gradient.
+            if parameter in sparse and (parameter.grad is None or parameter.grad.is_sparse):
                 parameter.grad = reduced.to_sparse(1)
             elif parameter.grad is not None and parameter.grad.requires_grad:  # keep its graph
                 parameter.grad.data = reduced

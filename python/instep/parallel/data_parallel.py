@@ -95,6 +95,12 @@ class DataParallel(nn.Module):
             inputs,
         )
 
+        if len(set(counts[1:])) > 1:
+            raise ValueError(
+                f"the arguments split into {sorted(set(counts[1:]))} parts along dimension "
+                f"{self.dim}; expand every tensor to the size of the batch there"
+            )
+
         def share(leaf: Any, index: int) -> Any:
             part = leaf.chunk(len(self.devices), self.dim)[index] if is_split(leaf) else leaf
             return part.to(self.devices[index]) if isinstance(part, Tensor) else part

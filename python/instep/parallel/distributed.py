@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from instep import _native
 from instep._trees import map_leaves
@@ -18,6 +20,13 @@ from instep.parallel import backward, replicas
 from instep.parallel.batch_norm import name_synced_layers
 from instep.parallel.buckets import Options
 from instep.parallel.reduction import Reduction
+
+_labels: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+def _next_label(group: Any) -> int:
+    """Wrapping is a collective, so all members of a group count the same."""
+    return next(_labels.setdefault(group or dist.group.WORLD, itertools.count()))
 
 
 def _require_group() -> None:
@@ -92,6 +101,7 @@ class DistributedDataParallel(nn.Module):
         self.module, self.process_group, self.device_ids = module, process_group, device_ids
         self._options = Options(
             group=process_group,
+            label=_next_label(process_group),
             bucket_elements=int(message_size),
             bucket_bytes=None if bucket_cap_mb is None else int(bucket_cap_mb * 2**20),
             triggers=None
@@ -118,7 +128,9 @@ class DistributedDataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if devices := self.device_ids:
             args, kwargs = map_leaves(
-                lambda x: x.to(devices[0]) if isinstance(x, Tensor) else x, (args, kwargs)
+                lambda x: x.to(devices[0]) if isinstance(x, Tensor | PackedSequence) else x,
+                (args, kwargs),
+                whole=PackedSequence,  # its batch sizes must stay on the CPU
             )
         if not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
@@ -130,7 +142,7 @@ class DistributedDataParallel(nn.Module):
         reduction = self._reduction
         if torch._C._current_graph_task_id() == -1:  # not a recomputation inside backward
             reduction.follow_parameters()
-            reduction.forward_was_enabled = reduction.is_enabled
+            reduction.forward_was_enabled = reduction.is_enabled or bool(reduction.unanswered)
             if reduction.is_enabled:
                 _native.count(_native.COUNT_FORWARD)
         backward.note_forward(reduction)
@@ -176,7 +188,7 @@ class DistributedDataParallel(nn.Module):
     @property
     def allreduce_buffers(self) -> list[Tensor]:
         """The flat buffers that the gradients are views of."""
-        return [bucket.flat for bucket in self._reduction.buckets if bucket.flat is not None]
+        return list(self._reduction.flats)
 
 
 class Reducer:

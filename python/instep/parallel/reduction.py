@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import weakref
 from typing import Any
 
@@ -18,8 +19,10 @@ from torch import Tensor, nn
 
 from instep import _native
 from instep._exchange import describe_ranks, gather_rows, global_rank
+from instep._replicated import shared_parameters
 from instep.parallel import backward, buckets, replicas
 from instep.parallel.buckets import AT_THE_END, Options
+from instep.parallel.buffers import Buffers
 from instep.tap import drift
 
 _numbers = itertools.count()
@@ -29,6 +32,15 @@ _MOST_LESSONS = 8
 def _on_gradient(reference: weakref.ref[Reduction], index: int, parameter: Tensor) -> None:
     if reduction := reference():
         reduction.take_gradient(index)
+
+
+def _for_comparing(number: int) -> list[int]:
+    """With its complement, MAX shows whether a number differs between ranks."""
+    return [number % 256, 255 - number % 256]
+
+
+def _were_equal(reduced: list[int]) -> bool:
+    return sum(reduced) == 255
 
 
 def _remove_all(hooks: list[Any]) -> None:
@@ -41,25 +53,32 @@ class Reduction:
         self, module: nn.Module, options: Options, shares_buffers: bool, checks_replicas: bool
     ):
         self.module, self.options = module, options
-        self.shares_buffers, self.checks_replicas = shares_buffers, checks_replicas
+        self.buffers, self.checks_replicas = Buffers(module, shares_buffers), checks_replicas
         self.number = next(_numbers)
         self.world_size = dist.get_world_size(options.group)
         self.is_enabled = self.forward_was_enabled = True
         self.passes = 0
         self.unanswered: set[object] = set()  # training forwards that no backward has entered
-        self.all_parameters = list(module.parameters())
+        self.all_parameters: list[Tensor] = []
+        self.parameters: list[Tensor] = []  # those that are not frozen
+        self.used: list[int] = []  # since the last reduction
+        self.flats: list[Tensor] = []  # of the last pass
         self.hooks: list[Any] = []
         weakref.finalize(self, _remove_all, self.hooks)
         self.traits: list[tuple[Any, ...]] | None = None
         self.follow_parameters()
 
     def follow_parameters(self) -> None:
-        """Plans again when parameters have been frozen, thawed, cast or moved."""
-        traits = [(p.requires_grad, p.dtype, p.device) for p in self.all_parameters]
-        if traits == self.traits:
+        """Plans again when parameters have been replaced, frozen, thawed, cast or moved."""
+        found = [parameter for _, parameter in shared_parameters(self.module)]
+        if not all(isinstance(parameter, nn.Parameter) for parameter in found):
+            return  # lent for one call, as by functional_call
+        traits = [(p.requires_grad, p.dtype, p.device, p.shape) for p in found]
+        if traits == self.traits and all(map(operator.is_, found, self.all_parameters)):
             return
-        self.traits = traits
-        self.parameters: list[Tensor] = [p for p in self.all_parameters if p.requires_grad]
+        piled = set(itertools.compress(self.parameters, self.used))
+        self.all_parameters, self.parameters = found, [p for p in found if p.requires_grad]
+        self.used = [int(parameter in piled) for parameter in self.parameters]
         self.sparse: set[Tensor] = {
             m.weight
             for m in self.module.modules()
@@ -69,18 +88,20 @@ class Reduction:
         for index, parameter in enumerate(self.parameters):
             hook = functools.partial(_on_gradient, weakref.ref(self), index)
             self.hooks.append(parameter.register_post_accumulate_grad_hook(hook))
-        self.used = [0] * len(self.parameters)  # since the last reduction
-        self.lessons = 0
-        self.plan([[-index, AT_THE_END] for index in range(len(self.parameters))])
+        if traits != self.traits:  # else the order stays, since this rank alone may have loaded
+            self.traits, self.lessons = traits, 0
+            self.order = [[-index, AT_THE_END] for index in range(len(self.parameters))]
+        self.plan()
 
-    def plan(self, arrivals: list[list[int]]) -> None:
-        self.core, self.buckets = buckets.plan(self.parameters, arrivals, self.options)
+    def plan(self) -> None:
+        self.core, self.buckets = buckets.plan(self.parameters, self.order, self.options)
 
     def will_reduce(self) -> bool:
         return self.is_enabled and self.forward_was_enabled and bool(self.parameters)
 
     def begin(self) -> None:
         _native.buckets_reset(self.core)
+        self.flats = []
         self.late = [0] * len(self.buckets)
         self.arrivals = [[AT_THE_END, AT_THE_END] for _ in self.parameters]
         self.turns = itertools.count()
@@ -114,23 +135,12 @@ class Reduction:
     def send_the_rest(self) -> None:
         self.send_buckets(AT_THE_END, due=True)
         device = self.parameters[0].device
-        self.buffers = (
-            [b for b in self.module.buffers() if b.numel()] if self.shares_buffers else []
-        )
-        is_source = dist.get_rank(self.options.group) == 0
-        skipped = len(self.unanswered) % 256  # with its complement, MAX shows whether ranks differ
+        left_out, rest = self.buffers.pack(dist.get_rank(self.options.group) == 0, device)
+        checks = [*_for_comparing(len(self.unanswered)), *_for_comparing(self.options.label)]
         flags = torch.tensor(
-            [skipped, 255 - skipped, *self.used, *self.late], dtype=torch.uint8, device="cpu"
+            [*checks, *self.used, *self.late, *left_out], dtype=torch.uint8, device="cpu"
         )
-        if is_source:
-            rest = [
-                b.detach().reshape(-1).contiguous().view(torch.uint8).to(device)
-                for b in self.buffers
-            ]
-        else:
-            rest = [
-                torch.zeros(sum(b.nbytes for b in self.buffers), dtype=torch.uint8, device=device)
-            ]
+        self.flag_counts = [2, 2, len(self.used), len(self.late), len(left_out)]
         self.tail = torch.cat([flags.to(device, non_blocking=True), *rest])
         self.tail_work: Any = dist.all_reduce(
             self.tail, dist.ReduceOp.MAX, self.options.group, async_op=True
@@ -147,24 +157,27 @@ class Reduction:
                 "skipped a backward pass, or has fewer batches (see instep.data.any_rank and "
                 "instep.data.lockstep)"
             ) from error
-        count = 2 + len(self.used) + len(self.late)
-        skipped, complement, *flags = self.tail[:count].tolist()
-        used, late = flags[: len(self.used)], flags[len(self.used) :]
+        count = sum(self.flag_counts)
+        skipped, label, used, late, left_out = (
+            part.tolist() for part in self.tail[:count].cpu().split(self.flag_counts)
+        )
+        if not _were_equal(label):
+            raise RuntimeError(
+                "the ranks are reducing the gradients of different models. Run each model's "
+                "backward pass on all ranks, and a forward pass on one rank alone under "
+                "torch.no_grad()."
+            )
         for bucket in itertools.compress(self.buckets, late):
             bucket.work.wait()
             bucket.send(self.options, self.world_size)
         for bucket in self.buckets:
             bucket.receive(self.options, self.world_size, used, self.sparse)
-        for buffer, data in zip(
-            self.buffers,
-            self.tail[count:].split([b.nbytes for b in self.buffers]) if self.buffers else (),
-            strict=True,
-        ):
-            buffer.data.copy_(data.clone().view(buffer.dtype).view(buffer.shape))
+        self.flats = [bucket.flat for bucket in self.buckets if bucket.flat is not None]
+        self.buffers.unpack(left_out, self.tail[count:])
         self.used = [0] * len(self.used)
         self.passes += 1
         own_skipped, self.unanswered = len(self.unanswered), set()
-        if skipped + complement != 255:
+        if not _were_equal(skipped):
             self.refuse_skipped_pass(own_skipped)
         if self.options.overlap and self.lessons < (_MOST_LESSONS if any(late) else 1):
             self.learn_order()
@@ -176,7 +189,8 @@ class Reduction:
         self.lessons += 1
         arrivals = torch.tensor(self.arrivals, device=self.tail.device)
         dist.broadcast(arrivals, global_rank(self.options.group, 0), self.options.group)
-        self.plan(arrivals.tolist())
+        self.order = arrivals.tolist()
+        self.plan()
 
     def refuse_skipped_pass(self, own_skipped: int) -> None:
         counts = (

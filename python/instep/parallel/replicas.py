@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from instep._exchange import describe_ranks, gather_rows, global_rank, group_size, odd_ones
+from instep._replicated import shared_buffers, shared_parameters
 from instep.tap.drift import agree, checksums
 
 
 def _named_tensors(module: nn.Module, with_buffers: bool) -> list[tuple[str, Tensor]]:
-    return [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
+    return [*shared_parameters(module), *(shared_buffers(module) if with_buffers else ())]
 
 
 def require_same_model(module: nn.Module, group: Any, with_buffers: bool) -> None:
@@ -21,6 +22,8 @@ def require_same_model(module: nn.Module, group: Any, with_buffers: bool) -> Non
         (
             name,
             f"{str(tensor.dtype)[6:]}{list(tensor.shape)}"
+            + f" with strides {list(tensor.stride())}"
+            * (tensor.requires_grad and not tensor.is_contiguous())
             + " without gradient" * (not tensor.requires_grad),
         )
         for name, tensor in _named_tensors(module, with_buffers)
@@ -53,4 +56,5 @@ def broadcast_state(module: nn.Module, group: Any, with_buffers: bool) -> None:
 
 def check(module: nn.Module, group: Any) -> bool:
     """A collective. Gives a notice and returns False if the weights differ."""
-    return agree(module, gather_rows(checksums(module), group).tolist(), group)
+    named = shared_parameters(module)
+    return agree(named, gather_rows(checksums(named), group).tolist(), group)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from instep._replicated import shared_parameters
 from instep.tap.drift import agree, checksums, is_due
 
 
@@ -31,14 +32,16 @@ class _Audit:
         store = dist.distributed_c10d._get_process_group_store(group)
         if is_new and self.unread and store.check(self.unread):
             rows = [json.loads(row) for row in store.multi_get(self.unread)]
-            self.steps = self.steps if agree(wrapper.module, rows, group) else -(2**62)
+            agrees = agree(shared_parameters(wrapper.module), rows, group)
+            self.steps = self.steps if agrees else -(2**62)
             self.unread = []
         if is_new and is_due(self.steps):
             keys = [
                 f"instep/replicas/{self.number}/{self.steps}/{member}"
                 for member in range(group.size())
             ]
-            store.set(keys[group.rank()], json.dumps(checksums(wrapper.module).tolist()))
+            own = checksums(shared_parameters(wrapper.module))
+            store.set(keys[group.rank()], json.dumps(own.tolist()))
             self.unread = keys if group.rank() == 0 else []
 
 

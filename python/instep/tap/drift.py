@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from instep._exchange import describe_ranks, odd_ones
 from instep.tap import rank
@@ -18,9 +18,9 @@ def is_due(step: int) -> bool:
     return step > 1 and (step % _PERIOD == 0 or step & (step - 1) == 0)
 
 
-def checksums(module: nn.Module) -> Tensor:
+def checksums(named: list[tuple[str, Tensor]]) -> Tensor:
     sums = []
-    for parameter in module.parameters():
+    for _, parameter in named:
         bits = (
             parameter.detach()
             .reshape(-1)
@@ -31,8 +31,8 @@ def checksums(module: nn.Module) -> Tensor:
     return torch.stack([total.to(sums[0].device) for total in sums])
 
 
-def agree(module: nn.Module, rows: list[list[int]], group: Any) -> bool:
-    for (name, _), column in zip(module.named_parameters(), zip(*rows, strict=True), strict=False):
+def agree(named: list[tuple[str, Tensor]], rows: list[list[int]], group: Any) -> bool:
+    for (name, _), column in zip(named, zip(*rows, strict=True), strict=False):
         if odd := odd_ones(list(column), group):
             rank.tell(
                 f"notice: the replicas have drifted apart: {name} differs on "

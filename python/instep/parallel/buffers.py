@@ -1,0 +1,60 @@
+"""The first rank's buffers, as bytes that reach the others through a reduction with MAX."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from instep._replicated import shared_buffers
+
+
+def _is_saved(module: nn.Module, name: str) -> bool:
+    owner, _, own_name = name.rpartition(".")
+    return own_name not in module.get_submodule(owner)._non_persistent_buffers_set
+
+
+class Buffers:
+    """A buffer outside the state dict may be a cache that each rank grows as it needs.
+
+    So it keeps the room that it had when the model was wrapped, and a flag says if any rank's no
+    longer fits there. Then each rank keeps its own.
+    """
+
+    def __init__(self, module: nn.Module, is_shared: bool):
+        self.module, self.is_shared = module, is_shared
+        self.caches = {
+            name: (buffer.shape, buffer.dtype)
+            for name, buffer in shared_buffers(module)
+            if is_shared and not _is_saved(module, name)
+        }
+        self.sent: list[Tensor | None] = []
+        self.sizes: list[int] = []
+
+    def pack(self, is_source: bool, device: torch.device) -> tuple[list[int], list[Tensor]]:
+        """Returns the flags, and the bytes in parts."""
+        present = dict(shared_buffers(self.module)) if self.is_shared else {}
+        self.sent, self.sizes = [], []
+        for name, (shape, dtype) in self.caches.items():
+            cache = present.pop(name, None)
+            fits = cache is not None and (cache.shape, cache.dtype) == (shape, dtype)
+            self.sent.append(cache if fits else None)
+            self.sizes.append(shape.numel() * dtype.itemsize)
+        saved = [buffer for name, buffer in present.items() if _is_saved(self.module, name)]
+        self.sent += saved
+        self.sizes += [buffer.nbytes for buffer in saved]
+        flags = [int(buffer is None) for buffer in self.sent]
+        if not is_source:
+            return flags, [torch.zeros(sum(self.sizes), dtype=torch.uint8, device=device)]
+        return flags, [
+            torch.zeros(size, dtype=torch.uint8, device=device)
+            if buffer is None or not size
+            else buffer.detach().reshape(-1).contiguous().view(torch.uint8).to(device)
+            for buffer, size in zip(self.sent, self.sizes, strict=True)
+        ]
+
+    def unpack(self, flags: list[int], data: Tensor) -> None:
+        parts = data.split(self.sizes) if self.sizes else ()
+        for buffer, is_left_out, part in zip(self.sent, flags, parts, strict=True):
+            if buffer is not None and buffer.numel() and not is_left_out:
+                buffer.data.copy_(part.clone().view(buffer.dtype).view(buffer.shape))
+        self.sent = []

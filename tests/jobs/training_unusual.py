@@ -1,0 +1,110 @@
+"""instep.parallel on two ranks, with models that are out of the ordinary."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from instep import parallel
+from torch import nn
+from training import close, gradients
+
+
+def layouts_survive_a_fused_optimizer(rank):
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Conv3d(3, 4, 2), nn.Flatten(), nn.Linear(4, 3)).double()
+    net = copy.deepcopy(whole).to(memory_format=torch.channels_last_3d)
+    net[2].weight = nn.Parameter(net[2].weight.detach().mT.contiguous().mT)
+    xs = torch.randn(4, 3, 2, 2, 2, dtype=torch.float64)
+    whole(xs).sin().mean().backward()
+    model = parallel.DistributedDataParallel(net)
+    model(xs.chunk(2)[rank]).sin().mean().backward()
+    assert sum(map(torch.numel, model.allreduce_buffers)) >= sum(map(torch.numel, gradients(net)))
+    torch.optim.Adam(whole.parameters(), 0.1).step()
+    torch.optim.Adam(net.parameters(), 0.1, fused=True).step()
+    close(list(net.parameters()), list(whole.parameters()), 1e-6)
+
+
+def another_model_is_evaluated_alone(rank):
+    torch.manual_seed(0)
+    wholes = [nn.Linear(4, 4).double() for _ in range(3)]
+    nets, xs = copy.deepcopy(wholes), torch.randn(2, 4, dtype=torch.float64)
+    first, second, third = map(parallel.DistributedDataParallel, nets)
+    for is_training in (True, True, False):
+        if rank == 0:
+            third.eval()(xs)
+        second.train(is_training)(first(xs[rank])).sin().mean().backward()
+        wholes[1](wholes[0](xs)).sin().mean().backward()
+        close(gradients(*nets[:2]), gradients(*wholes[:2]))
+    with pytest.raises(RuntimeError, match="gradients of different models"):
+        (first, second.train())[rank](xs).sum().backward()
+
+
+def parameters_change_after_wrapping(rank):
+    net = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(3)))
+    net.forward = lambda index: net[index](torch.ones(1)) * (rank + 1)
+    model = parallel.DistributedDataParallel(net)
+
+    def slopes():
+        found = [None if grad is None else grad.item() for grad in gradients(net)]
+        net.zero_grad()
+        return found
+
+    model(0).backward()
+    if rank == 0:
+        net.load_state_dict(copy.deepcopy(net.state_dict()), assign=True)
+    slopes()
+    model(0).backward()
+    assert slopes() == [1.5, None, None]
+    with model.no_sync():
+        model(0).backward()
+    net[2].requires_grad_(False)
+    model(1).backward()
+    assert slopes() == [1.5, 1.5, None]
+    synced = model(0)
+    with model.no_sync():
+        unsynced = model(1)
+    (synced + unsynced).backward()
+    assert slopes() == [1.5, 1.5, None]
+
+
+def each_rank_keeps_what_is_its_own(rank):
+    net = nn.Linear(1, 1)
+    nn.init.constant_(net.bias, rank)
+    net.register_buffer("own", torch.tensor(rank))
+    net._ddp_params_and_buffers_to_ignore = ["bias", "own"]
+    for name in ("grown", "common"):
+        net.register_buffer(name, torch.zeros(2), persistent=False)
+    model = parallel.DistributedDataParallel(net)
+    net.grown, net.common = torch.full((2 + rank,), 1.0 + rank), torch.full((2,), 5.0 + rank)
+    (model(torch.ones(1)) * (rank + 1)).backward()
+    assert [net.weight.grad, net.bias.grad, net.bias, net.own] == [1.5, rank + 1, rank, rank]
+    assert net.grown.tolist() == [1 + rank] * (2 + rank) and net.common.tolist() == [5, 5]
+
+
+def odd_gradients_and_batches(rank):
+    norm = parallel.SyncBatchNorm(3)
+    norm(torch.randn(4, 3, requires_grad=True)).sgn().sum().backward()
+    assert not norm.weight.grad.any()
+    tied = nn.Sequential(nn.Embedding(5, 2, sparse=True), nn.Linear(2, 5))
+    tied[1].weight = tied[0].weight
+    model = parallel.DistributedDataParallel(tied)
+    model(torch.tensor([rank])).sum().backward()
+    assert not tied[0].weight.grad.is_sparse
+    tied.forward = lambda *inputs: inputs
+    model.device_ids = ["meta"]
+    batch = collections.UserDict(x=torch.ones(1))
+    moved, packed = model(batch, nn.utils.rnn.pack_sequence([torch.ones(2)]))
+    assert moved.data["x"].is_meta and batch["x"].is_cpu
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu
+
+
+def all_of_them(rank):
+    for check in (
+        layouts_survive_a_fused_optimizer,
+        parameters_change_after_wrapping,
+        each_rank_keeps_what_is_its_own,
+        odd_gradients_and_batches,
+        another_model_is_evaluated_alone,
+    ):
+        check(rank)
