@@ -8,6 +8,7 @@ import time
 import pytest
 from harness import TORCHRUN, marked_line
 from hosts import SECRET, assert_same_verdict
+from marks import serves_reductions
 
 
 def let_go(nodes):
@@ -145,6 +146,7 @@ def test_watch_links_the_hosts_of_an_elastic_torchrun(hosts):
     assert_same_verdict(nodes, "deadlock", [], 70)
 
 
+@serves_reductions
 def test_collectives_share_memory_on_each_host_and_cross_on_gloo(hosts):
     if not hosts.are_apart:
         pytest.skip("needs network namespaces")

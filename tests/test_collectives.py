@@ -1,13 +1,10 @@
 """Shared memory gives right results, and frameworks give the same results as on Gloo."""
 
 import pytest
-import torch
 from harness import marked_line
+from marks import serves_reductions
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # with one, the PowerSGD hook takes every tensor to be on it
-serves_reductions = pytest.mark.skipif(
-    torch.__version__ < "2.8", reason="this torch hides the reduce op, so reductions stay on Gloo"
-)
 
 
 @serves_reductions

@@ -207,7 +207,7 @@ def test_a_full_disk_leaves_no_half_report_and_the_verdict_stands(jobs, tmp_path
         "2",
         "--report",
         "small",
-        *jobs.script("faults.py:other_dtype"),
+        *jobs.script("faults.py:tags_differ"),
     ]
     job = jobs.start(
         "unshare", "-m", "sh", "-c", mounts, "sh", *command, env={"TMPDIR": str(tmp_path)}

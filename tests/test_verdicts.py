@@ -97,7 +97,8 @@ def test_the_first_cause_is_blamed_and_not_its_victims(jobs, function, how, susp
 def test_the_jobs_own_timeout_raises_and_the_report_names_the_cause(jobs, route):
     job = jobs.forked("faults.py:own_timeout", 2, *route)
     check_report(job, "stall", [1], ("faults.py", "own_timeout"))
-    assert "Timed out" in job.err
+    is_ignored_by_gloo = route and torch.__version__ < "2.8"  # a timeout that is set afterwards
+    assert "Timed out" in job.err or is_ignored_by_gloo
 
 
 @pytest.mark.parametrize("function", ["holds_the_gil", "is_stopped", "loader_is_stuck"])
@@ -124,6 +125,7 @@ def test_stacks_come_without_py_spy(jobs, tmp_path, function):
         "async_in_opposite_orders",
         "cycle_that_a_thread_breaks",
         "cycle_that_a_timeout_breaks",
+        "callback_after_a_long_transfer",
         "listener_thread",
         "others_finish_early",
         "groups_come_and_go",
@@ -136,6 +138,10 @@ def test_healthy(jobs, function, route):
     job = jobs.forked(f"healthy.py:{function}", 3, *route).finish()
     assert job.out.count("DONE") == 3 and not job.report_path.exists()
     assert ("notice" in job.err) <= function.startswith("cycle")
+
+
+def test_python_subclasses_of_groups_and_works_still_reach_their_base(jobs):
+    assert jobs.forked("healthy.py:subclasses_torchs_classes", 2).finish().out.count("DONE") == 2
 
 
 def test_a_long_pause_stops_the_clock(jobs):
@@ -197,7 +203,7 @@ def test_warn_reports_and_lets_the_job_finish(jobs):
 
 
 def test_hold_keeps_the_ranks_for_a_debugger(jobs):
-    job = jobs.forked("faults.py:other_dtype", 3, "--on-fault", "hold").await_output(
+    job = jobs.forked("faults.py:opposite_groups", 3, "--on-fault", "hold").await_output(
         "holding the job"
     )
     time.sleep(1)
@@ -224,10 +230,16 @@ class TestQueuedEngine:
         check_report(job, verdict, suspects)
         assert ("NCCL_PROTO=^LL" in job.err) == (verdict == "transport")
 
-    @pytest.mark.parametrize("function", ["raw_computes_for_long", "raw_opposite_orders"])
+    @pytest.mark.parametrize(
+        "function",
+        ["raw_computes_for_long", "raw_opposite_orders", "raw_sends_finish_out_of_order"],
+    )
     def test_issued_is_not_blocked(self, jobs, function):
         job = jobs.forked(f"queued.py:{function}", 2, "--timeout", "6").finish()
         assert "instep" not in job.err
+
+    def test_a_timeout_that_the_job_has_raised_holds_for_receives_too(self, jobs):
+        assert not jobs.forked("queued.py:raw_raises_its_timeout", 2).finish().report_path.exists()
 
 
 def test_a_rank_that_ignores_sigterm_is_killed(jobs):

@@ -133,8 +133,11 @@ GROUP_METHOD(group_set_timeout) {
 
 GROUP_METHOD(group_probe) {
     int stream = -2;
-    unsigned long long unfinished = 0;
-    if (!PyArg_ParseTuple(args, "Ki", &unfinished, &stream))
+    PyObject *count = NULL;
+    if (!PyArg_ParseTuple(args, "Oi", &count, &stream))
+        return NULL;
+    uint64_t unfinished = count == Py_None ? PROBE_UNCLEAR : PyLong_AsUnsignedLongLong(count);
+    if (PyErr_Occurred())
         return NULL;
     ledger_probe(stream_argument(self, stream), unfinished);
     Py_RETURN_NONE;

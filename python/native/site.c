@@ -93,6 +93,8 @@ uint32_t current_site(void) {
     const map_value *known = map_find(&known_sites, key);
     if (known)
         return (uint32_t)known->number;
+    if (!ledger_has_room_for_sites())
+        return 0;
     bool has_room = known_sites.count < MOST_KNOWN_SITES;
     uint32_t offset = record_stack(frame, has_room);
     map_value *added = has_room ? map_slot(&known_sites, key) : NULL;

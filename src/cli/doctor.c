@@ -127,7 +127,7 @@ static void run_self_test(void) {
          : strstr(said, "only copies share")
              ? "get the right sums; this torch hides the reduce op, so reductions stay on Gloo and "
                "only copies use shared memory. A newer torch makes them faster"
-                  : "get the right sums, but on the job's own engine; is INSTEP_NO_SHM set?");
+             : "get the right sums, but on the job's own engine; is INSTEP_NO_SHM set?");
     bool caught = report_load(folder, &report) == INSTEP_OK &&
                   strcmp(get_string(report, "verdict"), "mismatch") == 0;
     tell(caught ? FINE : BROKEN, "diagnosis",

@@ -98,6 +98,7 @@ enum {
     RANK_UNTAPPED = 64,   /* the tap stepped aside */
     RANK_EXIT_KNOWN = 128,
     RANK_HOSTS_UNTOLD = 256, /* the master is not on loopback, and no launcher tells of hosts */
+    RANK_CALLBACKS = 512,    /* has hung a callback on a call, which may itself make calls */
 };
 
 typedef struct {

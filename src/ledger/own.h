@@ -32,7 +32,7 @@ static inline void own_edited(ledger *memory) {
 
 /* These two need own_lock. */
 void own_mark_failed(ledger *memory, uint64_t stream, int64_t time_ns);
-uint32_t own_intern(ledger *memory, const void *bytes, size_t size);
+uint32_t own_intern(ledger *memory, const void *bytes, size_t size, size_t limit);
 /* Appends a call whose stream and position are set. */
 void own_append(ledger *memory, call *made);
 void own_forget_failure(ledger *memory, uint64_t stream);

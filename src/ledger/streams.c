@@ -23,8 +23,10 @@ static int find_open(ledger *memory, uint64_t id) {
 
 void own_mark_failed(ledger *memory, uint64_t stream, int64_t time_ns) {
     stream_slot *slot = slot_at(memory, find_open(memory, stream));
-    if (slot && !(slot->failed_ns && time_ns))
+    if (slot && !slot->failed_ns != !time_ns) { /* the first failure's time stays */
         slot->failed_ns = time_ns;
+        own_edited(memory);
+    }
 }
 
 static void index_slot(ledger *memory, uint32_t index) {
@@ -84,7 +86,7 @@ static uint32_t intern_members(ledger *memory, const int32_t *members, size_t si
     size_t count = 0;
     for (size_t at = 0; at < size;)
         runs[count++] = next_member_run(members, size, &at);
-    uint32_t offset = own_intern(memory, runs, count * sizeof *runs);
+    uint32_t offset = own_intern(memory, runs, count * sizeof *runs, LEDGER_ARENA_BYTES);
     free(runs);
     return offset;
 }
@@ -228,6 +230,11 @@ void ledger_probe(int stream, uint64_t unfinished) {
     stream_slot *slot = slot_at(memory, stream);
     if (!slot)
         return;
+    if (unfinished == PROBE_UNCLEAR) {
+        slot->flags &= ~(uint32_t)STREAM_PROBED;
+        own_edited(memory);
+        return;
+    }
     uint64_t issued = slot->issued, completed = issued - MIN(unfinished, issued);
     if (atomic_exchange(&slot->completed, completed) < completed && (slot->flags & STREAM_PROBED))
         memory->released_ns = now_ns();

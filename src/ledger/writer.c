@@ -12,7 +12,13 @@ _Atomic(ledger *) own_ledger;
 writer_state own;
 pthread_mutex_t own_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static _Atomic bool failure_stands;
+/* Call sites give way to the threads' stacks, which proofs need, and those to lists of members. */
+enum {
+    ARENA_FOR_SITES = LEDGER_ARENA_BYTES / 4 * 3,
+    ARENA_FOR_STACKS = LEDGER_ARENA_BYTES / 16 * 15
+};
+
+static _Atomic bool failure_stands, has_ever_failed;
 
 static void before_fork(void) {
     pthread_mutex_lock(&own_lock);
@@ -29,7 +35,7 @@ static void after_fork_in_child(void) {
     map_free(&own.interned);
     map_free(&own.stream_slots);
     own = (writer_state){0};
-    failure_stands = false;
+    failure_stands = has_ever_failed = false;
     pthread_mutex_unlock(&own_lock);
 }
 
@@ -70,14 +76,14 @@ bool ledger_exists(void) {
     return own_memory() != NULL;
 }
 
-uint32_t own_intern(ledger *memory, const void *bytes, size_t size) {
+uint32_t own_intern(ledger *memory, const void *bytes, size_t size, size_t limit) {
     uint64_t key = hash_bytes(0, bytes, size);
     const map_value *known = map_find(&own.interned, key);
     if (known)
         return (uint32_t)known->number;
     uint32_t offset = MAX(own.arena_used, 4), stored = (uint32_t)size;
     size_t end = offset + sizeof stored + (size + 3) / 4 * 4;
-    map_value *slot = end <= LEDGER_ARENA_BYTES ? map_slot(&own.interned, key) : NULL;
+    map_value *slot = end <= limit ? map_slot(&own.interned, key) : NULL;
     if (!slot)
         return 0;
     memcpy(memory->arena + offset, &stored, sizeof stored);
@@ -92,9 +98,16 @@ static uint32_t intern(const void *bytes, size_t size) {
     if (!memory || !size)
         return 0;
     pthread_mutex_lock(&own_lock);
-    uint32_t offset = own_intern(memory, bytes, size);
+    uint32_t offset = own_intern(memory, bytes, size, ARENA_FOR_STACKS);
     pthread_mutex_unlock(&own_lock);
     return offset;
+}
+
+bool ledger_has_room_for_sites(void) {
+    pthread_mutex_lock(&own_lock);
+    bool has_room = own.arena_used < ARENA_FOR_SITES;
+    pthread_mutex_unlock(&own_lock);
+    return has_room;
 }
 
 uint32_t ledger_string(const char *string) {
@@ -138,10 +151,15 @@ void own_append(ledger *memory, call *made) {
 }
 
 void own_forget_failure(ledger *memory, uint64_t stream) {
+    /* Relaxed: these only spare the lock, and a failure that is missed is forgotten next time. */
+    if (!atomic_load_explicit(&has_ever_failed, memory_order_relaxed))
+        return;
+    pthread_mutex_lock(&own_lock);
+    own_mark_failed(memory, stream, 0); /* it works after all */
+    pthread_mutex_unlock(&own_lock);
     if (!atomic_load_explicit(&failure_stands, memory_order_relaxed))
         return;
     ledger_status_begin()->failure = (wait_record){0};
-    own_mark_failed(memory, stream, 0); /* it works after all */
     failure_stands = false;
     ledger_status_end();
 }
@@ -195,7 +213,7 @@ static void record_failure(ledger *memory, wait_record failed, const char *error
     own_mark_failed(memory, failed.call.stream, failed.failed_ns);
     if (!failure_stands)
         status->failure = failed;
-    failure_stands = true;
+    failure_stands = has_ever_failed = true;
     ledger_status_end();
 }
 

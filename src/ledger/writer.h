@@ -18,6 +18,7 @@ bool ledger_exists(void);
 /* Equal contents get equal offsets; 0 if the arena is full. */
 uint32_t ledger_string(const char *string);
 uint32_t ledger_stack(const frame_record *frames, size_t depth);
+bool ledger_has_room_for_sites(void);
 
 /* Returns a private copy to change, and holds a lock until ledger_status_end publishes it. */
 status_record *ledger_status_begin(void);
@@ -55,6 +56,7 @@ void ledger_issue(int stream, call *made);
 void ledger_retract(int stream, const call *made);
 /* Every call up to `position` has finished. */
 void ledger_complete(int stream, uint64_t position);
+#define PROBE_UNCLEAR UINT64_MAX /* takes back what the engine said before */
 /* The engine says that all but the last `unfinished` calls have finished. */
 void ledger_probe(int stream, uint64_t unfinished);
 /* A receive from any rank turned out to be the next one on `channel`. */

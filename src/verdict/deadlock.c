@@ -15,9 +15,9 @@ typedef struct {
 typedef struct {
     judging *judge;
     const graph *waits;
-    bool for_proof;  /* count only what can be relied on */
-    bool *stuck;     /* by rank */
-    size_t *shut_by; /* by gate: how many more ranks it needs */
+    bool for_proof, job_has_callbacks; /* count only what can be relied on */
+    bool *stuck;                       /* by rank */
+    size_t *shut_by;                   /* by gate: how many more ranks it needs */
     size_t *pending; /* ranks that are free, and whose gates are still to be looked at */
     size_t pending_count;
     buckets gates_needing, holds_at;
@@ -107,12 +107,17 @@ static bool is_blocked(const search *self, int r) {
     return begin < end;
 }
 
+/* A transfer may be under way, at whose end a callback runs on no thread that is seen now. */
+static bool callback_may_be_due(const search *self, int r) {
+    return self->job_has_callbacks && !self->judge->job->ranks[r].idle_since_ns;
+}
+
 static bool might_act(const search *self, int r) {
     const rank_state *rank = &self->judge->job->ranks[r];
     for (size_t i = 0; i < rank->view->wait_count; i++)
         if (rank->view->waits[i].flags & WAIT_INTERRUPTED)
             return true;
-    return !has_census(self, r) || rank_has_free_thread(rank);
+    return callback_may_be_due(self, r) || !has_census(self, r) || rank_has_free_thread(rank);
 }
 
 static void set_free(search *self, int r) {
@@ -220,6 +225,7 @@ static bool report_cycle(search *self) {
         nuance doubt = doubt_about_hold(judge->job, held);
         bool unsure = !has_census(self, r) || rank_has_free_thread(&judge->job->ranks[r]);
         found->wants_census |= unsure;
+        found->basis = callback_may_be_due(self, r) ? BASIS_TIMED : found->basis;
         found->nuance = doubt                      ? doubt
                         : !found->nuance && unsure ? NUANCE_OTHER_THREADS
                                                    : found->nuance;
@@ -257,6 +263,8 @@ bool find_deadlock(judging *judge) {
                    .pending = POOL_NEW(judge->memory, size_t, size)};
     if (!self.stuck || !self.shut_by || !self.pending || !build_indices(&self))
         return false;
+    for (size_t r = 0; r < size; r++)
+        self.job_has_callbacks |= judge->job->ranks[r].view->flags & RANK_CALLBACKS;
     bool has_cycle = (find_stuck(&self, true) && keep_only_cycles(&self) > 1) ||
                      (find_stuck(&self, false) && keep_only_cycles(&self) > 1);
     return has_cycle && report_cycle(&self);

@@ -25,6 +25,10 @@ static bool needs_comparing(const ledger_view *view, const call *made) {
     if (!made->position)
         return false;
     if (made->op == OP_SEND || made->op == OP_RECV) {
+        /* A channel that found no room at first has not counted its first calls. */
+        const stream_view *group = view_group_of(view, made->stream);
+        if (group && (group->flags & STREAM_PARTIAL))
+            return false;
         /* With receives from any rank in between, positions no longer pair up exactly. */
         const stream_view *own = made->op == OP_RECV ? view_stream(view, made->stream) : NULL;
         return made->op == OP_SEND || (own && !view_stream(view, channel_id(own->group, ANY_SOURCE,

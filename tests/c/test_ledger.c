@@ -58,6 +58,35 @@ static int open_numbered(uint64_t number) {
                              &creation);
 }
 
+TEST(a_stream_that_works_again_is_no_longer_marked_as_failed) {
+    call made = {.op = OP_BARRIER}, elsewhere = {.op = OP_BARRIER, .stream = 12345};
+    ledger_issue(stream, &made);
+    ledger_wait_end(ledger_wait_begin(&made, 0, 1, 0), "timed out");
+    ledger_wait_end(ledger_wait_begin(&elsewhere, 0, 1, 0), NULL);
+    assert_int_not_equal(memory->streams[stream].failed_ns, 0);
+    ledger_wait_end(ledger_wait_begin(&made, 0, 1, 0), NULL);
+    assert_int_equal(memory->streams[stream].failed_ns, 0);
+}
+
+TEST(a_full_arena_still_takes_threads_and_then_groups) {
+    frame_record frame = {0};
+    while (ledger_has_room_for_sites()) {
+        frame.line++;
+        assert_int_not_equal(ledger_stack(&frame, 1), 0);
+    }
+    int of_calls = frame.line;
+    do
+        frame.line++;
+    while (ledger_stack(&frame, 1));
+    assert_true(frame.line - of_calls > 1000);
+    call creation;
+    group_description late = {
+        .key = "", .label = "", .members = (int32_t[]){0, 7}, .size = 2, .is_member = true};
+    int slot = ledger_open_group(&late, &creation);
+    assert_int_not_equal(slot, NO_SLOT);
+    ledger_close_group(slot);
+}
+
 TEST(freed_groups_make_room_and_a_full_table_refuses) {
     uint64_t number = 1;
     for (; number < (uint64_t)5 * LEDGER_STREAMS; number++) {
@@ -79,6 +108,8 @@ int main(void) {
         cmocka_unit_test(the_reader_sees_what_was_written),
         cmocka_unit_test(random_damage_never_harms_the_reader),
         cmocka_unit_test(the_ring_keeps_the_last_calls_and_drops_one_that_is_taken_back),
+        cmocka_unit_test(a_stream_that_works_again_is_no_longer_marked_as_failed),
+        cmocka_unit_test(a_full_arena_still_takes_threads_and_then_groups),
         cmocka_unit_test(freed_groups_make_room_and_a_full_table_refuses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -58,6 +58,18 @@ def cycle_that_a_thread_breaks(rank):
         dist.barrier(first)
 
 
+def callback_after_a_long_transfer(rank):
+    """Until the transfer ends, rank 0 and the others wait for each other."""
+    second, third, large = dist.new_group(), dist.new_group(), torch.zeros(4 << 20)
+    last = [dist.all_reduce(large, async_op=True) for _ in range(60)][-1]
+    if rank == 0:
+        last.get_future().then(lambda _: dist.barrier(second, async_op=True))
+    else:
+        dist.barrier(second)
+    dist.barrier(third)
+    dist.barrier()
+
+
 def cycle_that_a_timeout_breaks(rank):
     groups = [dist.new_group(), dist.new_group()]
     with pytest.raises(RuntimeError):
@@ -77,6 +89,24 @@ def listener_thread(rank):
     dist.barrier()
     listener.join() if rank == 0 else dist.send(torch.ones(1), 0)
     dist.barrier()
+
+
+def subclasses_torchs_classes(rank):
+    class Counting(dist.ProcessGroup):
+        calls = 0
+
+        def allreduce(self, *args):
+            self.calls += 1
+            return super().allreduce(*args)
+
+    class Bare(dist.Work):
+        pass
+
+    group, total = Counting(0, 1), torch.ones(1)
+    engine = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, engine)
+    assert group.allreduce([total]).wait() and group.broadcast([total]).wait()
+    assert group.calls == 1 and not Bare().is_completed()
 
 
 def others_finish_early(rank):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -26,11 +27,16 @@ class Queued(Backend):
     def allreduce(self, tensors, options):
         self.issued += 1
 
+    def send(self, tensors, peer, tag):
+        self.issued += 1
+
+    recv = send
+
 
 backends = []
 
 
-def start(finished=None):
+def start(finished=None, **options):
     """`finished` maps the number of calls issued to what Flight Recorder says has completed."""
 
     def record(**_):
@@ -40,7 +46,7 @@ def start(finished=None):
 
     torch._C._distributed_c10d._dump_nccl_trace_json = record if finished else lambda **_: "{}"
     dist.Backend.register_backend("queued", Queued, devices=["cpu"])
-    dist.init_process_group("queued")
+    dist.init_process_group("queued", **options)
     dist.barrier(dist.new_group(backend="gloo"))
 
 
@@ -91,3 +97,23 @@ def raw_opposite_orders(rank):
     for group in reversed(pair) if rank == 1 else pair:
         dist.all_reduce(torch.ones(1), group=group)
         sync(1.5)
+
+
+def raw_sends_finish_out_of_order(rank):
+    start(finished=lambda issued: issued - 1)
+    dist.all_reduce(torch.ones(1))
+    (dist.isend if rank == 0 else dist.irecv)(torch.ones(1), 1 - rank)
+    sync(8)
+
+
+def raw_raises_its_timeout(rank):
+    start()
+    group = dist.new_group(timeout=timedelta(seconds=0.5))
+    dist.all_reduce(torch.ones(1), group=group)
+    group._add_ephemeral_timeout(timedelta(minutes=5))
+    if rank == 1:
+        dist.irecv(torch.ones(1), 0, group)
+    time.sleep(12)
+    if rank == 0:
+        dist.isend(torch.ones(1), 1, group)
+    time.sleep(1)

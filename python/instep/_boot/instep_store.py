@@ -32,22 +32,17 @@ def main() -> None:
     address, port, *processes = sys.argv[1:]
     warnings.simplefilter("ignore")  # the ranks print the same ones
     gc.disable()  # the ranks may be waiting, and this makes the import quicker
+    import torch
     from torch.distributed import TCPStore
 
-    def host(use_libuv: bool) -> TCPStore:
-        return TCPStore(
-            address,
-            int(port),
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=3,
-            use_libuv=use_libuv,
-        )
-
-    try:
-        store = host(use_libuv=True)
-    except NotImplementedError:  # in torch 2.7, only the older server takes a descriptor
-        store = host(use_libuv=False)
+    store = TCPStore(
+        address,
+        int(port),
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=3,
+        use_libuv=torch.__version__ >= "2.8",  # before, only the older server takes a descriptor
+    )
     while any(map(_is_alive, processes)):
         time.sleep(0.25)
     deadline = time.monotonic() + 300

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import json
 import os
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,12 +20,20 @@ if TYPE_CHECKING:
     from instep.tap.pending import Pending
 
 _CPU = torch.device("cpu")
+_QUEUED_TAG = -7  # NCCL ignores tags. One that no job uses keeps its sequence apart from Gloo's.
+
+
+def outlive(process_group: Any, backend: Any) -> None:
+    """Keeps a Gloo backend just longer than its group.
+
+    In torch 2.7, a group ends its backend with the GIL held, and waits for threads that
+    may need the GIL to free a tensor. A backend that ends by itself lets go of the GIL first.
+    """
+    weakref.finalize(process_group, lambda _: None, backend).atexit = False
 
 
 class Lane:
     """One backend of a group. Its collectives form one sequence."""
-
-    __slots__ = ("backend", "is_gloo", "is_queued", "is_shared", "is_warm", "stream", "timeout_s")
 
     def __init__(self, group: Group, backend: Any, device_type: str):
         self.backend = backend
@@ -33,8 +42,11 @@ class Lane:
         self.is_gloo = backend.name() == "gloo"
         self.is_warm = self.is_gloo  # a queued engine connects in its first call, which then blocks
         self.is_queued = False
-        self.timeout_s = group.timeout_s
-        if device_type != "cpu" and backend.name() not in ("gloo", "mpi"):
+        self.queued_channels: list[int] = []
+        self.timeout_s, self.extension_s = group.timeout_s, 0.0
+        if backend.name() == "mpi":  # it never times out
+            self.timeout_s = 0.0
+        elif device_type != "cpu" and not self.is_gloo:
             self.mark_queued(group)
 
     def mark_queued(self, group: Group) -> None:
@@ -43,11 +55,14 @@ class Lane:
         self.read_timeout(group)
 
     def read_timeout(self, group: Group) -> None:
+        seconds = 0.0 if self.backend.name() == "mpi" else group.timeout_s
         with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has options
-            self.timeout_s = self.backend.options._timeout.total_seconds()
+            seconds = self.backend.options._timeout.total_seconds()
         if self.is_queued and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("0", "2"):
-            self.timeout_s = 0.0  # the job has told the watchdog not to end it
-        group.native.set_timeout(self.timeout_s, self.stream)
+            seconds = 0.0  # the job has told the watchdog not to end it
+        self.timeout_s = seconds and seconds + self.extension_s
+        for stream in (self.stream, *self.queued_channels):
+            group.native.set_timeout(self.timeout_s, stream)
 
 
 class Group:
@@ -93,8 +108,7 @@ class Group:
         )
 
     def channel(self, lane: Lane, op: int, peer: int, tag: int) -> int:
-        # NCCL ignores tags. A tag that no job uses keeps its sequence apart from Gloo's.
-        key = (op, peer, -7 if lane.is_queued else tag)
+        key = (op, peer, _QUEUED_TAG if lane.is_queued else tag)
         stream = self.channels.get(key)
         if stream is None:
             member = (
@@ -107,8 +121,10 @@ class Group:
             stream = self.native.open_channel(op, member, key[2])
             if stream >= 0:
                 self.channels[key] = stream
-            if lane.is_queued:
+            if lane.is_queued and stream not in lane.queued_channels:
+                lane.queued_channels.append(stream)
                 self.native.flag(_native.STREAM_QUEUED, stream)
+                self.native.set_timeout(lane.timeout_s, stream)
         return stream
 
     def close(self) -> None:
@@ -122,6 +138,8 @@ class Group:
         if not self.name.isdigit():  # a hashed name can come again
             world.reuses[self.name] += 1
         for lane in self.lanes.values():
+            if lane.is_gloo:
+                outlive(self.process_group, lane.backend)
             lane.backend = None  # records of old calls must not keep its sockets open
         self.lanes.clear()
         self.process_group = None
@@ -181,6 +199,15 @@ def refresh_timeouts() -> None:
             lane.read_timeout(group)
 
 
+def extend_timeouts(owner: Any, seconds: float) -> None:
+    """The engine takes an extension back unseen. Here it stays, which can only end a job later."""
+    for group in list(live.values()):
+        for lane in set(group.lanes.values()):
+            if lane.is_queued and (owner is group.process_group or owner is lane.backend):
+                lane.extension_s += seconds
+                lane.read_timeout(group)
+
+
 def probe_queues() -> None:
     """Asks Flight Recorder how far NCCL has got. Its summary makes no call to the device."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
@@ -193,7 +220,12 @@ def probe_queues() -> None:
             if status:
                 queued = int(status["last_enqueued_collective"])
                 behind = abs(queued - max(int(status["last_completed_collective"]), 0))
-                group.native.probe(behind if queued >= 0 else 0, lane.stream)
+                if queued < 0 or not behind:
+                    group.native.probe(0, lane.stream)
+                elif lane.queued_channels:  # sends are numbered apart, and finish in any order
+                    group.native.probe(None, lane.stream)
+                else:
+                    group.native.probe(behind, lane.stream)
 
 
 def _forget_in_child() -> None:

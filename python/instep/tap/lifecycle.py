@@ -42,6 +42,8 @@ def _tap() -> bool:
             ):
                 for name in {"set_timeout", "_set_default_timeout"} & set(vars(owner or object)):
                     wrap(owner, name, _set_timeout)
+                if "_add_ephemeral_timeout" in vars(owner or object):
+                    wrap(owner, "_add_ephemeral_timeout", _extend_timeout)
             patching.hide_from_dynamo(
                 calls, groups, pending, shapes, waits, rank, sys.modules[__name__]
             )
@@ -243,6 +245,17 @@ def _set_timeout(original: Function) -> Function:
         return result
 
     return set_timeout
+
+
+def _extend_timeout(original: Function) -> Function:
+    def extend_timeout(self: Any, timeout: timedelta) -> Any:
+        from instep.tap.groups import extend_timeouts
+
+        result = original(self, timeout)
+        extend_timeouts(self, _seconds(timeout))
+        return result
+
+    return extend_timeout
 
 
 def _spawned(original: Function) -> Function:

@@ -24,6 +24,11 @@ def wrap(
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         with contextlib.suppress(AttributeError, TypeError):
             setattr(wrapper, attribute, getattr(original, attribute))
+    if isinstance(owner, type) and not hasattr(original, "__code__"):
+        # For a Python subclass, C++ takes the wrapper for an override and calls it again, unless
+        # the calling frame has the method's name.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        _hide_code(wrapper.__code__)
     wrapper.__wrapped__ = original  # type: ignore[attr-defined]
     stored = vars(owner).get(name, original)
     setattr(owner, name, wrapper)

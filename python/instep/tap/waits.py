@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import os
 import threading
 import time
 import weakref
@@ -168,11 +170,18 @@ def _get_future(original: Function) -> Function:
     return get_future
 
 
-def _future_then(original: Function) -> Function:
+@functools.cache
+def _note_callbacks() -> None:
+    _native.add_flags(_native.RANK_CALLBACKS)
+
+
+def _taking_a_callback(original: Function) -> Function:
     def then(self: Any, callback: Function) -> Any:
         future = original(self, callback)
         if entry := _tracked.get(id(self)):
-            track(future, entry[1])
+            _note_callbacks()
+            if future is not None:
+                track(future, entry[1])
         return future
 
     return then
@@ -311,7 +320,9 @@ def install() -> None:
     wrap(dist.Work, "exception", _answered_by_pending(lambda issued: issued.error), optional=True)
     wrap(dist.Work, "result", _answered_by_pending(_result), optional=True)
     wrap(torch._C.Future, "wait", _future_wait)
-    wrap(torch._C.Future, "then", _future_then)
+    wrap(torch._C.Future, "then", _taking_a_callback)
+    wrap(torch._C.Future, "add_done_callback", _taking_a_callback)
+    os.register_at_fork(after_in_child=_note_callbacks.cache_clear)
     wrap(dist, "_broadcast_coalesced", _blocking)
     wrap(dist, "_verify_params_across_processes", _blocking)
     wrap(dist.Reducer, "_rebuild_buckets", _blocking)
