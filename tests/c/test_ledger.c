@@ -69,16 +69,16 @@ TEST(a_stream_that_works_again_is_no_longer_marked_as_failed) {
 }
 
 TEST(a_full_arena_still_takes_threads_and_then_groups) {
-    frame_record frame = {0};
+    frame_record at = {0};
     while (ledger_has_room_for_sites()) {
-        frame.line++;
-        assert_int_not_equal(ledger_stack(&frame, 1), 0);
+        at.line++;
+        assert_int_not_equal(ledger_stack(&at, 1), 0);
     }
-    int of_calls = frame.line;
+    int of_calls = at.line;
     do
-        frame.line++;
-    while (ledger_stack(&frame, 1));
-    assert_true(frame.line - of_calls > 1000);
+        at.line++;
+    while (ledger_stack(&at, 1));
+    assert_true(at.line - of_calls > 1000);
     call creation;
     group_description late = {
         .key = "", .label = "", .members = (int32_t[]){0, 7}, .size = 2, .is_member = true};
