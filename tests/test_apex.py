@@ -151,7 +151,7 @@ def test_fp16_optimizer_with_a_closure_sparse_gradients_and_weights_set_from_out
     )
     start, skipped = net[0].weight.clone(), []
     net[1].bias.data.fill_(7)
-    net[2].weight.data.fill_(3)
+    nn.init.constant_(net[2].weight, 3)
 
     def closure():
         optimizer.zero_grad(True)
@@ -163,6 +163,10 @@ def test_fp16_optimizer_with_a_closure_sparse_gradients_and_weights_set_from_out
     assert len(skipped) == 18  # from 2^32 down to 2^15
     torch.testing.assert_close(net[0].weight, start - 0.01 * (torch.arange(4) == 1)[:, None].half())
     assert net[1].bias.tolist() == [7, 7] and net[2].weight.tolist() == [3, 3]
+    closure()
+    net.requires_grad_(False)  # after backward, so this step still counts
+    optimizer.step()
+    torch.testing.assert_close(net[0].weight[1], start[1] - 0.02, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [optimizers.FusedAdam, optimizers.FusedLAMB])

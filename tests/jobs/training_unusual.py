@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import io
 
 import pytest
 import torch
@@ -33,7 +34,10 @@ def another_model_is_evaluated_alone(rank):
     for is_training in (True, True, False):
         if rank == 0:
             third.eval()(xs)
-        second.train(is_training)(first(xs[rank])).sin().mean().backward()
+        loss = second.train(is_training)(first(xs[rank])).sin().mean()
+        if rank == 0:
+            second.eval()(xs)
+        loss.backward()
         wholes[1](wholes[0](xs)).sin().mean().backward()
         close(gradients(*nets[:2]), gradients(*wholes[:2]))
     with pytest.raises(RuntimeError, match="gradients of different models"):
@@ -77,7 +81,7 @@ def each_rank_keeps_what_is_its_own(rank):
         net.register_buffer(name, torch.zeros(2), persistent=False)
     model = parallel.DistributedDataParallel(net)
     net.grown, net.common = torch.full((2 + rank,), 1.0 + rank), torch.full((2,), 5.0 + rank)
-    (model(torch.ones(1)) * (rank + 1)).backward()
+    (model.double()(torch.ones(1).double()) * (rank + 1)).backward()
     assert [net.weight.grad, net.bias.grad, net.bias, net.own] == [1.5, rank + 1, rank, rank]
     assert net.grown.tolist() == [1 + rank] * (2 + rank) and net.common.tolist() == [5, 5]
 
@@ -88,9 +92,13 @@ def odd_gradients_and_batches(rank):
     assert not norm.weight.grad.any()
     tied = nn.Sequential(nn.Embedding(5, 2, sparse=True), nn.Linear(2, 5))
     tied[1].weight = tied[0].weight
-    model = parallel.DistributedDataParallel(tied)
-    model(torch.tensor([rank])).sum().backward()
-    assert not tied[0].weight.grad.is_sparse
+    model, layouts = parallel.DistributedDataParallel(tied), []
+    tied.forward = lambda x, has_head: tied[1](tied[0](x)) if has_head else tied[0](x)
+    for has_head in (False, rank == 0):
+        tied.zero_grad()
+        model(torch.tensor([rank]), has_head).sum().backward()
+        layouts.append(tied[0].weight.grad.layout)
+    assert layouts == [torch.sparse_coo, torch.strided]
     tied.forward = lambda *inputs: inputs
     model.device_ids = ["meta"]
     batch = collections.UserDict(x=torch.ones(1))
@@ -99,12 +107,24 @@ def odd_gradients_and_batches(rank):
     assert packed.data.is_meta and packed.batch_sizes.is_cpu
 
 
+def a_loaded_script_is_reduced(rank):
+    if not hasattr(torch.jit, "script"):
+        return
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(nn.Sequential(nn.BatchNorm1d(1))), file)
+    net = torch.jit.load(io.BytesIO(file.getvalue()))
+    model = parallel.DistributedDataParallel(net)
+    (model(torch.randn(2, 1)).mean() * (rank + 1)).backward()
+    assert gradients(net)[1] == 1.5
+
+
 def all_of_them(rank):
     for check in (
         layouts_survive_a_fused_optimizer,
         parameters_change_after_wrapping,
         each_rank_keeps_what_is_its_own,
         odd_gradients_and_batches,
+        a_loaded_script_is_reduced,
         another_model_is_evaluated_alone,
     ):
         check(rank)

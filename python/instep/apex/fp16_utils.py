@@ -230,13 +230,13 @@ class FP16_Optimizer:  # noqa: N801
         return -1 if self.overflow else float(clip_grad_norm(self._masters, max_norm, norm_type))
 
     def _follow_weights(self) -> None:
-        """Frozen weights are left alone, and float32 ones act as if they were their masters."""
-        trained, pairs = self._trained, zip(self._masters, self._weights, strict=True)
-        trained.model_of = {master: weight for master, weight in pairs if weight.requires_grad}
-        for master, weight in trained.model_of.items():
-            if weight.dtype == torch.float32:
-                trained.versions.pop(master, None)
-        trained.adopt_outside_changes()
+        """Takes over what was loaded into the weights. Frozen ones are left alone."""
+        self._trained.model_of = {
+            master: weight
+            for master, weight in zip(self._masters, self._weights, strict=True)
+            if weight.requires_grad or master.grad is not None
+        }
+        self._trained.adopt_outside_changes()
 
     def step(self, closure: Any = None) -> Any:
         def evaluate() -> Any:

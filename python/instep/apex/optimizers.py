@@ -67,6 +67,8 @@ class _Fused(torch.optim.Optimizer):
         for weight, moments in of_half.items():
             self.state[weight] = {
                 name: moment.to(weight.device, torch.float32, copy=True)
+                if isinstance(moment, Tensor)
+                else moment
                 for name, moment in moments.items()
             }
 

@@ -51,7 +51,7 @@ def note_forward(model: Reduction) -> None:
     global _current
     if torch._C._current_graph_task_id() == -1:
         _current = None  # one that an exception cut short
-        _forwarded[model] = model.module.training
+        _forwarded[model] = _forwarded.get(model) or model.module.training
 
 
 def join(model: Reduction, through_output: bool = False) -> int | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from instep import _native
 
 AT_THE_END = 2**31 - 1
+SPARSE, DENSE = 1, 2  # kinds of gradient; under MAX, dense on any rank is dense on all
 
 
 @dataclass
@@ -69,9 +70,7 @@ class Bucket:
                 torch.mul(gradient.to_dense().to(place.dtype), factor, out=place)
         self.work = dist.all_reduce(self.flat, group=options.group, async_op=True)
 
-    def receive(
-        self, options: Options, world_size: int, used: list[int], sparse: set[Tensor]
-    ) -> None:
+    def receive(self, options: Options, world_size: int, used: list[int]) -> None:
         assert self.flat is not None
         self.work.wait()
         self.work = None
@@ -81,8 +80,7 @@ class Bucket:
             if not used[index]:
                 continue
             reduced = self.place(parameter, offset).to(parameter.dtype)
-            # An embedding that is tied to a dense layer has a dense gradient.
-            if parameter in sparse and (parameter.grad is None or parameter.grad.is_sparse):
+            if used[index] == SPARSE:
                 parameter.grad = reduced.to_sparse(1)
             elif parameter.grad is not None and parameter.grad.requires_grad:  # keep its graph
                 parameter.grad.data = reduced

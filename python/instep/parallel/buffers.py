@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from instep._replicated import shared_buffers
 
 
-def _is_saved(module: nn.Module, name: str) -> bool:
-    owner, _, own_name = name.rpartition(".")
-    return own_name not in module.get_submodule(owner)._non_persistent_buffers_set
+def _unsaved_names(module: nn.Module) -> set[str]:
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, part in module.named_modules()
+        for name in getattr(part, "_non_persistent_buffers_set", ())
+    }
 
 
 class Buffers:
@@ -22,13 +25,19 @@ class Buffers:
 
     def __init__(self, module: nn.Module, is_shared: bool):
         self.module, self.is_shared = module, is_shared
+        unsaved = _unsaved_names(module) if is_shared else set()
         self.caches = {
             name: (buffer.shape, buffer.dtype)
             for name, buffer in shared_buffers(module)
-            if is_shared and not _is_saved(module, name)
+            if name in unsaved
         }
         self.sent: list[Tensor | None] = []
         self.sizes: list[int] = []
+
+    def follow_cast(self) -> None:
+        for name, buffer in shared_buffers(self.module):
+            if name in self.caches:
+                self.caches[name] = (self.caches[name][0], buffer.dtype)
 
     def pack(self, is_source: bool, device: torch.device) -> tuple[list[int], list[Tensor]]:
         """Returns the flags, and the bytes in parts."""
@@ -39,7 +48,8 @@ class Buffers:
             fits = cache is not None and (cache.shape, cache.dtype) == (shape, dtype)
             self.sent.append(cache if fits else None)
             self.sizes.append(shape.numel() * dtype.itemsize)
-        saved = [buffer for name, buffer in present.items() if _is_saved(self.module, name)]
+        unsaved = _unsaved_names(self.module) if present else set()
+        saved = [buffer for name, buffer in present.items() if name not in unsaved]
         self.sent += saved
         self.sizes += [buffer.nbytes for buffer in saved]
         flags = [int(buffer is None) for buffer in self.sent]

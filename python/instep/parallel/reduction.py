@@ -21,7 +21,7 @@ from instep import _native
 from instep._exchange import describe_ranks, gather_rows, global_rank
 from instep._replicated import shared_parameters
 from instep.parallel import backward, buckets, replicas
-from instep.parallel.buckets import AT_THE_END, Options
+from instep.parallel.buckets import AT_THE_END, DENSE, SPARSE, Options
 from instep.parallel.buffers import Buffers
 from instep.tap import drift
 
@@ -71,27 +71,28 @@ class Reduction:
     def follow_parameters(self) -> None:
         """Plans again when parameters have been replaced, frozen, thawed, cast or moved."""
         found = [parameter for _, parameter in shared_parameters(self.module)]
-        if not all(isinstance(parameter, nn.Parameter) for parameter in found):
-            return  # lent for one call, as by functional_call
+        if self.traits is not None and self.are_lent(found):
+            return
         traits = [(p.requires_grad, p.dtype, p.device, p.shape) for p in found]
         if traits == self.traits and all(map(operator.is_, found, self.all_parameters)):
             return
-        piled = set(itertools.compress(self.parameters, self.used))
+        piled = dict(zip(self.parameters, self.used, strict=True))
         self.all_parameters, self.parameters = found, [p for p in found if p.requires_grad]
-        self.used = [int(parameter in piled) for parameter in self.parameters]
-        self.sparse: set[Tensor] = {
-            m.weight
-            for m in self.module.modules()
-            if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
-        }
+        self.used = [piled.get(parameter, 0) for parameter in self.parameters]
         _remove_all(self.hooks)
         for index, parameter in enumerate(self.parameters):
             hook = functools.partial(_on_gradient, weakref.ref(self), index)
             self.hooks.append(parameter.register_post_accumulate_grad_hook(hook))
         if traits != self.traits:  # else the order stays, since this rank alone may have loaded
             self.traits, self.lessons = traits, 0
+            self.buffers.follow_cast()
             self.order = [[-index, AT_THE_END] for index in range(len(self.parameters))]
         self.plan()
+
+    def are_lent(self, found: list[Tensor]) -> bool:
+        """For one call, as by functional_call. A scripted module's own may be plain tensors too."""
+        plain = {tensor for tensor in found if not isinstance(tensor, nn.Parameter)}
+        return bool(plain and plain - set(self.all_parameters))
 
     def plan(self) -> None:
         self.core, self.buckets = buckets.plan(self.parameters, self.order, self.options)
@@ -114,7 +115,8 @@ class Reduction:
                 backward.join(self, through_output=True)
 
     def take_gradient(self, index: int) -> None:
-        self.used[index] = 1
+        gradient = self.parameters[index].grad
+        self.used[index] = SPARSE if gradient is not None and gradient.is_sparse else DENSE
         if not self.will_reduce():
             return
         with backward.lock:
@@ -171,7 +173,7 @@ class Reduction:
             bucket.work.wait()
             bucket.send(self.options, self.world_size)
         for bucket in self.buckets:
-            bucket.receive(self.options, self.world_size, used, self.sparse)
+            bucket.receive(self.options, self.world_size, used)
         self.flats = [bucket.flat for bucket in self.buckets if bucket.flat is not None]
         self.buffers.unpack(left_out, self.tail[count:])
         self.used = [0] * len(self.used)
