@@ -5,7 +5,7 @@ TORCH ?= torch==2.16.0
 FUZZ_SECONDS ?= 600
 PYTEST_FLAGS ?= -n 2
 # PYTHON:TORCH pairs for test-versions
-VERSIONS ?= python3.10:2.7.1 $(PYTHON):2.16.0
+VERSIONS ?= python3.10:2.7.1 python3.13:2.16.0
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)

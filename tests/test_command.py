@@ -144,6 +144,20 @@ def test_a_restart_ends_with_the_same_weights_and_keeps_each_report(jobs, tmp_pa
     }
 
 
+def test_an_error_that_every_rank_makes_is_named_and_its_report_opens_by_any_name(jobs, tmp_path):
+    (tmp_path / "job.py").write_text("for step in range(3)\n    pass\n")
+    job = jobs.run(tmp_path / "job.py", 2)
+    assert "SyntaxError" in job.finish(1).report["summary"] and "job.py, line 1" in job.said
+    for ending in (".json", ".html", ".txt"):
+        again = instep("report", job.report_path.with_suffix(ending), "--json")
+        assert json.loads(again.stdout)["summary"] == job.report["summary"]
+
+
+def test_ranks_that_raise_the_same_error_are_not_called_victims(jobs):
+    job = jobs.forked("faults.py:all_raise", 2).finish(1)
+    assert "Several ranks raised it" in job.said and "only follow" not in job.said
+
+
 def test_mp_spawn_is_watched(jobs):
     job = jobs.start("instep", "watch", "--", sys.executable, JOBS / "spawner.py").finish(1)
     assert job.report["suspects"] == [1] and "raised KeyError: 'label'" in job.report["summary"]

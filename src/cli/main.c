@@ -27,7 +27,7 @@ const size_t command_count = COUNT_OF(commands);
 int command_report(request *asked, char **arguments) {
     json_t *report = NULL;
     if (arguments[0] && arguments[1]) {
-        say("report takes one folder, after its options");
+        say("report takes one folder");
         return EXIT_USAGE;
     }
     const char *named = arguments[0] ? arguments[0] : env_string("INSTEP_REPORT");
@@ -45,6 +45,17 @@ int command_report(request *asked, char **arguments) {
     text_free(&words);
     json_decref(report);
     return 0;
+}
+
+/* After a script, options are the script's. After a job or a folder, they are still instep's. */
+static instep_status parse_arguments(request *into, unsigned kind, char ***rest) {
+    instep_status status = parse_flags(into, kind, rest);
+    if (status || !**rest || !(kind & (FOR_STATUS | FOR_REPORT)))
+        return status;
+    char *subject = *(*rest)++;
+    status = parse_flags(into, kind, rest);
+    *--*rest = subject;
+    return status;
 }
 
 int main(int count, char **arguments) {
@@ -66,7 +77,7 @@ int main(int count, char **arguments) {
                                         .master_port = -1,
                                         .host_index = -1}};
         char **rest = arguments + 2;
-        if (parse_flags(&asked, commands[i].flags, &rest)) {
+        if (parse_arguments(&asked, commands[i].flags, &rest)) {
             say("%s", instep_last_error());
             return EXIT_USAGE;
         }

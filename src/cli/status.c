@@ -107,7 +107,7 @@ static void show(const request *asked, const char *name, json_t *status) {
 int command_status(request *asked, char **arguments) {
     long wanted = 0;
     if (arguments[0] && (arguments[1] || !parse_number(arguments[0], 1, INT32_MAX, &wanted))) {
-        say("status takes one job, after its options: the process id of its `instep`, which plain "
+        say("status takes one job: the process id of its `instep`, which plain "
             "`instep status` lists");
         return EXIT_USAGE;
     }

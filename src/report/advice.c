@@ -195,9 +195,23 @@ static void on_cycle(text *out, const scene *at) {
                       "or issue with async_op=True and wait afterwards.");
 }
 
+static bool others_raised_the_same(const snapshot *job, int rank) {
+    for (int r = 0; r < job->size; r++) {
+        const ledger_view *view = job->ranks[r].view;
+        if (r != rank && view->raised_ns && view->failure.call.op == OP_NONE &&
+            strcmp(view->raised_text, job->ranks[rank].view->raised_text) == 0)
+            return true;
+    }
+    return false;
+}
+
 static void on_exit_cause(text *out, const scene *at) {
     const rank_state *rank = &at->story->job->ranks[at->rank];
-    if (rank->view->raised_ns)
+    if (rank->view->raised_ns && others_raised_the_same(at->story->job, at->rank))
+        text_printf(out,
+                    "Mend the exception. Several ranks raised it, and rank %d was only the first.",
+                    at->rank);
+    else if (rank->view->raised_ns)
         text_printf(out, "Mend rank %d's exception. Errors on the other ranks only follow from it.",
                     at->rank);
     else if (rank->out_of_memory)

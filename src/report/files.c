@@ -145,8 +145,12 @@ instep_status report_parse(const char *bytes, size_t size, json_t **report) {
 instep_status report_load(const char *path, json_t **report) {
     struct stat info;
     text file = {0}, content = {0};
-    text_printf(&file, "%s%s", path,
-                stat(path, &info) == 0 && S_ISDIR(info.st_mode) ? "/report.json" : "");
+    if (stat(path, &info) == 0 && S_ISDIR(info.st_mode))
+        text_printf(&file, "%s/report.json", path);
+    else if (ends_with(path, ".html") || ends_with(path, ".txt")) /* its twin holds the data */
+        text_printf(&file, "%.*s.json", (int)(strrchr(path, '.') - path), path);
+    else
+        text_add(&file, path);
     instep_status status = INSTEP_OK;
     if (!text_add_file(&content, text_string(&file), REPORT_MOST_BYTES + 1))
         status = fail(INSTEP_INVALID, "%s; give the folder that --report named", strerror(errno));

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define MEMORY_S 10.0 /* older samples fade with this time constant */
+#define MEMORY_S 3.0 /* older samples fade with this time constant */
 
 static void add_sample(member *rank, bool is_awaited, int64_t now) {
     const ledger_view *view = rank->state.view;

@@ -222,6 +222,11 @@ def chain_of_waits(rank):
     time.sleep(999) if rank == 2 else dist.barrier(high if rank else low)  # <- chain_of_waits
 
 
+def all_raise(rank):
+    dist.barrier()
+    raise KeyError("label")
+
+
 def all_asleep(rank):
     dist.barrier()
     time.sleep(999)

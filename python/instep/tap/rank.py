@@ -187,7 +187,8 @@ def _note_end_of_script() -> None:
     # Read here, not in sys.excepthook, which any library may replace.
     error = getattr(sys, "last_value", None)
     at = getattr(error, "__traceback__", None)
-    if error and at and at.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+    ended_script = at.tb_frame.f_back is None if at else isinstance(error, SyntaxError)
+    if error and ended_script and not hasattr(sys, "ps1"):
         note_exception(error)
     _native.note_finishing()
 
