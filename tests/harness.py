@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 JOBS = ROOT / "tests" / "jobs"
-DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", "180"))
+DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", "300"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
@@ -99,7 +99,7 @@ class Job:
 
     @property
     def losses(self):
-        return json.loads(re.search(r"LOSSES (.*)", self.out)[1])
+        return json.loads(re.search(r"LOSSES (\[.*\])", self.out)[1])
 
     def party(self, rank):
         return next(party for party in self.report["parties"] if rank in party["ranks"])

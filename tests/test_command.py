@@ -260,7 +260,7 @@ def test_a_fault_in_one_job_leaves_another_in_the_same_folder_alone(jobs):
     healthy = jobs.forked("healthy.py:waits_for_a_file", 2).await_output("READY", 2)
     assert jobs.forked("faults.py:other_dtype", 3).finish(70).report["world_size"] == 3
     (healthy.folder / "go").touch()
-    assert healthy.finish().out.count("DONE") == 2 and "instep" not in healthy.err
+    assert healthy.finish().out.count("DONE") == 2 and "mismatch" not in healthy.err
 
 
 def test_doctor_passes_here():
