@@ -44,6 +44,13 @@ def shell(command, folder):
     return done.stdout
 
 
+def holds_files(process):
+    try:
+        return any(Path(f"/proc/{process}/task").glob("*/fd/*"))
+    except OSError:
+        return False
+
+
 def marked_line(script, mark):
     """The number of the line that ends with the comment `<- mark`."""
     lines = Path(JOBS, script).read_text().splitlines()
@@ -140,8 +147,10 @@ class Job:
         return self
 
     def close(self):
+        doomed = self.processes()
         self.signal_all(signal.SIGKILL)
         self.process.wait(DEADLINE_S)
+        until(lambda: not any(map(holds_files, doomed)), "the killed processes to free their ports")
 
 
 class Jobs:

@@ -125,7 +125,7 @@ def test_stacks_come_without_py_spy(jobs, tmp_path, function):
         "async_in_opposite_orders",
         "cycle_that_a_thread_breaks",
         "cycle_that_a_timeout_breaks",
-        "callback_after_a_long_transfer",
+        "cycle_that_a_callback_breaks",
         "listener_thread",
         "others_finish_early",
         "groups_come_and_go",

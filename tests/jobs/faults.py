@@ -139,6 +139,7 @@ def waits_on_futures(rank):
 def waits_on_functional(rank):
     from torch.distributed import _functional_collectives as functional
 
+    functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item()  # the first one is slow
     groups = [dist.new_group(), dist.new_group()]
     functional.all_reduce(torch.ones(1), "sum", groups[rank == 2]).item()  # <- waits_on_functional
 

@@ -58,7 +58,7 @@ def cycle_that_a_thread_breaks(rank):
         dist.barrier(first)
 
 
-def callback_after_a_long_transfer(rank):
+def cycle_that_a_callback_breaks(rank):
     """Until the transfer ends, rank 0 and the others wait for each other."""
     second, third, large = dist.new_group(), dist.new_group(), torch.zeros(4 << 20)
     last = [dist.all_reduce(large, async_op=True) for _ in range(60)][-1]
