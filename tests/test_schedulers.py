@@ -10,6 +10,12 @@ from hosts import assert_same_verdict, sh
 from manual import blocks
 
 MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]
+# Without these, a crossing on Open MPI's TCP transport sometimes hangs: see docs/c-api.md.
+EAGER_ONLY = (
+    "btl_tcp_flags send,inplace",
+    "btl_tcp_eager_limit 4000000",
+    "btl_tcp_max_send_size 4000000",
+)
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Open MPI")
 
 
@@ -55,6 +61,8 @@ def test_a_c_program_crosses_hosts_on_mpi_and_gets_its_verdict(hosts, tmp_path):
         "--bind-to",
         "none",
     ]
+    for setting in EAGER_ONLY:
+        mpirun += ["--mca", *setting.split()]
     mpirun += ["--mca", "mpi_yield_when_idle", "1", "--host", "10.77.0.1:2,10.77.0.2:1,10.77.0.3:2"]
     results = re.findall("wrong .*", hosts.start(0, *mpirun, tmp_path / "across").finish().out)
     assert results == results[:1] * 5 and results[0].startswith("wrong 0,")
