@@ -17,7 +17,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # with one, the PowerSGD hook takes every
         ("every_form", 3),
         ("works_and_futures", 2),
         ("more_than_two_to_the_31", 2),
-        ("memory_is_bounded", 4),
+        ("memory_is_bounded", 8),
     ],
 )
 def test_shared_memory(jobs, function, ranks):
