@@ -60,7 +60,7 @@ set_target_properties(instep PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${P
 
 if(INSTEP_MPI)
   find_package(MPI 3.0 REQUIRED COMPONENTS C)
-  target_sources(instep PRIVATE src/mpi/engine.c)
+  target_sources(instep PRIVATE src/mpi/engine.c src/mpi/progress.c)
   target_include_directories(instep PRIVATE src)
   target_link_libraries(instep PRIVATE MPI::MPI_C)
 endif()

@@ -10,12 +10,6 @@ from hosts import assert_same_verdict, sh
 from manual import blocks
 
 MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]
-# Without these, a crossing on Open MPI's TCP transport sometimes hangs: see docs/c-api.md.
-EAGER_ONLY = (
-    "btl_tcp_flags send,inplace",
-    "btl_tcp_eager_limit 4000000",
-    "btl_tcp_max_send_size 4000000",
-)
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Open MPI")
 
 
@@ -44,28 +38,21 @@ def test_a_c_program_crosses_hosts_on_mpi_and_gets_its_verdict(hosts, tmp_path):
     sources = f"'{JOBS}/across.c' '{ROOT}/tests/c/player.c' -I'{ROOT}/include' -I'{ROOT}/src'"
     library = "-Lbuild -linstep -Wl,-rpath,$PWD/build -lm"
     shell(f"ninja -C build instep && mpicc.openmpi -o across {sources} {library}", tmp_path)
+    shell(f"mpicc.openmpi -o lazy '{JOBS}/lazy_mpi.c' {sources} {library}", tmp_path)
     login = tmp_path / "login"  # in place of ssh
     login.write_text(
         f"#!/bin/sh\nhost=$((${{1##*.}} - 1)); shift\nexec ip netns exec {hosts.prefix}-$host "
         'unshare -u sh -c "hostname node$host; $*"\n'
     )
     login.chmod(0o755)
-    mpirun = [
-        *MPIRUN,
-        "--mca",
-        "plm_rsh_agent",
-        login,
-        "--mca",
-        "btl",
-        "self,tcp",
-        "--bind-to",
-        "none",
-    ]
-    for setting in EAGER_ONLY:
-        mpirun += ["--mca", *setting.split()]
+    mpirun = [*MPIRUN, "--mca", "plm_rsh_agent", login, "--mca", "btl", "self,tcp"]
+    mpirun += ["--bind-to", "none"]
     mpirun += ["--mca", "mpi_yield_when_idle", "1", "--host", "10.77.0.1:2,10.77.0.2:1,10.77.0.3:2"]
     results = re.findall("wrong .*", hosts.start(0, *mpirun, tmp_path / "across").finish().out)
     assert results == results[:1] * 5 and results[0].startswith("wrong 0,")
+    # A send that MPI still holds must leave, although its sender has gone on to shared memory.
+    lazily = hosts.start(0, *mpirun, tmp_path / "lazy").finish()
+    assert re.findall("wrong .*", lazily.out) == results
 
     env = {"MASTER_ADDR": hosts.master, "MASTER_PORT": str(hosts.port)}
     passed = [word for name in (*env, "INSTEP_SECRET", "PATH") for word in ("-x", name)]

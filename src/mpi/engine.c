@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "collective/group.h"
+#include "mpi/progress.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -51,9 +52,10 @@ static instep_status finish(void *context, patience how, int64_t timeout_ns) {
     int64_t until = now_ns() + (how == WAIT_NOT_AT_ALL ? 0
                                 : how == WAIT_AWAKE    ? AWAKE_NS
                                                        : WAIT_SLICE_NS);
+    /* Volatile, or GCC takes MPICH's constant for an array that is too short. */
+    MPI_Status *volatile unwanted = MPI_STATUSES_IGNORE;
     for (;;) {
-        int is_done = 0,
-            code = MPI_Testall(self->count, self->requests, &is_done, MPI_STATUSES_IGNORE);
+        int is_done = 0, code = MPI_Testall(self->count, self->requests, &is_done, unwanted);
         if (code != MPI_SUCCESS)
             return checked(code);
         if (is_done) {
@@ -135,6 +137,9 @@ instep_status instep_init_mpi_at(instep_site where, MPI_Comm ranks, instep_group
     if (threads != MPI_THREAD_MULTIPLE)
         return fail(INSTEP_INVALID, "calls go on in the background, so first call MPI_Init_thread "
                                     "with MPI_THREAD_MULTIPLE");
+    instep_status status = keep_mpi_moving();
+    if (status)
+        return status;
     channel programs = {.ranks = ranks};
     engine everyone = {.context = &programs, .subgroup = subgroup};
     MPI_Comm_rank(ranks, &everyone.index);
