@@ -96,5 +96,8 @@ def test_the_sampler_resumes_in_the_middle_of_an_epoch():
     resumed.set_epoch(2)
     assert len(resumed) == 18 and list(resumed) == list(order)
     assert list(resumed)[:7] == seen
+    resumed.load_state_dict(state)
+    assert len(list(itertools.islice(resumed, 18))) == 18  # as lockstep leaves the longer rank
+    assert len(resumed) == 25 and list(resumed)[:7] == seen
     with pytest.raises(ValueError, match="num_replicas=2, not 3"):
         data.DistributedSampler(range(50), 3, 0).load_state_dict(state)

@@ -83,8 +83,11 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         indices = torch.empty(self._deal(0), dtype=torch.int64, device="cpu")
         self._deal(indices.data_ptr())
         self._yielded = self._start
+        count = len(indices)
         for index in indices[self._start :].tolist():
             self._yielded += 1
+            if self._yielded == count:  # lockstep may never come back for more
+                self._start = 0
             yield index
         self._start = 0
 
