@@ -213,6 +213,7 @@ const flag flags[] = {
     {"help", 'h', NULL, NULL, ANY, set_help, "show this help"},
     {"standalone", 0, NULL, NULL, FOR_RUN, set_standalone, NULL},
     {"rdzv-endpoint", 0, "", NULL, FOR_RUN, set_rendezvous, NULL},
+    {"nproc", 0, "", NULL, FOR_RUN, set_local_size, NULL},
     {"rdzv-id", 0, "", NULL, FOR_RUN, set_run_id, NULL},
     {"role", 0, "", NULL, FOR_RUN, set_role, NULL},
     {"redirects", 'r', "", NULL, FOR_RUN, set_redirects, NULL},
@@ -229,16 +230,38 @@ const flag flags[] = {
 const size_t flag_count = COUNT_OF(flags);
 
 /* As in torchrun, an underscore may stand for a dash. */
+static bool stands_for(char typed, char meant) {
+    return (typed == '_' ? '-' : typed) == meant;
+}
+
 static const flag *find_flag(const char *word, size_t length, unsigned command) {
     for (size_t i = 0; i < flag_count; i++) {
         const char *name = flags[i].name;
         bool matches = word[1] == '-' && strlen(name) == length - 2;
         for (size_t k = 2; matches && k < length; k++)
-            matches = (word[k] == '_' ? '-' : word[k]) == name[k - 2];
+            matches = stands_for(word[k], name[k - 2]);
         if ((flags[i].commands & command) && (matches || (word[1] && word[1] == flags[i].letter)))
             return &flags[i];
     }
     return NULL;
+}
+
+/* Whether `typed` is `name` cut short, or with a slip in two letters at most, side by side. */
+static bool resembles(const char *typed, size_t length, const char *name) {
+    size_t full = strlen(name), front = 0, back = 0, shorter = MIN(length, full);
+    while (front < shorter && stands_for(typed[front], name[front]))
+        front++;
+    while (front + back < shorter && stands_for(typed[length - 1 - back], name[full - 1 - back]))
+        back++;
+    return front + back >= 3 && (front == length || MAX(length, full) - front - back <= 2);
+}
+
+static instep_status refuse(const char *word, size_t length, unsigned command) {
+    for (size_t i = 0; word[1] == '-' && i < flag_count; i++)
+        if ((flags[i].commands & command) && resembles(word + 2, length - 2, flags[i].name))
+            return fail(INSTEP_INVALID, "unknown option '%s'; did you mean --%s?", word,
+                        flags[i].name);
+    return fail(INSTEP_INVALID, "unknown option '%s'; --help lists them", word);
 }
 
 /* Ranks, and supervisors that ranks start on other hosts, learn the options from the variables. */
@@ -273,8 +296,10 @@ instep_status parse_flags(request *into, unsigned command, char ***arguments) {
             break;
         size_t length = word[1] == '-' ? strcspn(word, "=") : 2;
         const flag *given = find_flag(word, length, command);
-        if (!given || (!given->value && word[length]))
-            return fail(INSTEP_INVALID, "unknown option '%s'; --help lists them", word);
+        if (!given)
+            return refuse(word, length, command);
+        if (!given->value && word[length])
+            return fail(INSTEP_INVALID, "%.*s takes no value", (int)length, word);
         const char *value = word[length]   ? word + length + (word[length] == '=')
                             : given->value ? **arguments
                                            : "";
