@@ -164,6 +164,7 @@ def steps():
     with open(f"{sys.argv[3]}-{dist.get_rank()}") as orders:
         for order in orders:
             who, count = order.split()
+            trainers[who]()  # a virtual machine may have taken back the pages that lay free
             show(who, 0, time_batch(trainers[who], int(count)) * 1e3)
 
 
