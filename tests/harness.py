@@ -122,6 +122,15 @@ class Job:
                     found.append(int(entry.name))
         return found
 
+    def kill_store(self):
+        def stores():
+            with contextlib.suppress(OSError):
+                commands = {p: Path(f"/proc/{p}/cmdline").read_bytes() for p in self.processes()}
+                return [p for p, command in commands.items() if b"instep_store.py" in command]
+
+        os.kill(until(stores, "the store to start")[0], signal.SIGKILL)
+        return self.await_output("store was ended by a signal")
+
     def signal_all(self, number):
         for process in self.processes():
             with contextlib.suppress(ProcessLookupError):

@@ -122,6 +122,25 @@ def test_ranks_outlive_a_killed_supervisor_and_its_store_then_ends(jobs):
     assert job.finish(-9, leftovers_end_later=True).out.count("DONE") == 2
 
 
+def test_ranks_that_wait_for_a_lost_store_are_ended(jobs):
+    job = jobs.run("healthy.py:raw_meets_when_told", 2).kill_store()
+    (job.folder / "go").touch()
+    assert "cannot meet without their store" in job.finish(75).said
+
+
+def test_a_lost_store_ends_no_job_that_has_met(jobs):
+    job = jobs.run("healthy.py:waits_for_a_file", 2).await_output("READY", 2).kill_store()
+    (job.folder / "go").touch()
+    assert job.finish().out.count("DONE") == 2
+
+
+def test_a_lost_store_ends_no_job_that_meets_elsewhere(jobs):
+    job = jobs.run("healthy.py:raw_meets_when_told", 2).kill_store()
+    (job.folder / "place").write_text(f"file://{job.folder}/meeting")
+    (job.folder / "place").rename(job.folder / "go")
+    assert job.finish().out.count("DONE") == 2
+
+
 def test_a_restart_ends_with_the_same_weights_and_keeps_each_report(jobs, tmp_path):
     target = "healthy.py:trains_with_checkpoints"
     unbroken = jobs.run(target, 2, folder=tmp_path / "a").finish()

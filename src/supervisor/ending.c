@@ -166,6 +166,16 @@ static void signal_job(supervisor *self, int signal_number, bool from_terminal, 
         deliver(self->launched.children->who, signal_number);
 }
 
+static void interrupt_job(supervisor *self, int signal_number, bool from_terminal) {
+    self->interrupt = signal_number;
+    self->will_restart = false;
+    self->stopper.is_after_fault = self->fault_code != NO_CODE;
+    for (cast *of = self->roster.casts; of; of = of->next)
+        of->is_closed = true;
+    signal_job(self, signal_number, from_terminal, true);
+    stopper_begin(&self->stopper, grace_s(self, SIGNAL_GRACE_S));
+}
+
 void pass_on_signal(supervisor *self, int signal_number, bool from_terminal) {
     bool stops = signal_number != SIGUSR1 && signal_number != SIGUSR2;
     if (stops && self->interrupt) {
@@ -176,15 +186,27 @@ void pass_on_signal(supervisor *self, int signal_number, bool from_terminal) {
     log_event("signal", json_pack("{si}", "number", signal_number));
     if (stops) {
         give_last_words(self);
-        self->interrupt = signal_number;
-        self->will_restart = false;
-        self->stopper.is_after_fault = self->fault_code != NO_CODE;
-        for (cast *of = self->roster.casts; of; of = of->next)
-            of->is_closed = true;
+        interrupt_job(self, signal_number, from_terminal);
+    } else {
+        signal_job(self, signal_number, from_terminal, false);
     }
-    signal_job(self, signal_number, from_terminal, stops);
-    if (stops)
-        stopper_begin(&self->stopper, grace_s(self, SIGNAL_GRACE_S));
+}
+
+void mind_the_store(supervisor *self) {
+    if (!self->launched.store_loss || self->interrupt || self->fault_code != NO_CODE ||
+        job_has_ended_here(self))
+        return;
+    if (!self->store_loss_told)
+        say("the job's store %s", self->launched.store_loss);
+    self->store_loss_told = true;
+    for (const member *rank = self->roster.members; rank; rank = rank->next)
+        if (rank->state.presence == RANK_ALIVE &&
+            launch_store_is_awaited_by(&self->launched, rank->state.view)) {
+            say("the ranks cannot meet without their store, so the job is ended");
+            self->fault_code = EXIT_RETRY;
+            interrupt_job(self, SIGTERM, false);
+            return;
+        }
 }
 
 static bool is_helper(const supervisor *self, pid_t id) {
@@ -240,7 +262,7 @@ static int restart(supervisor *self) {
     self->attempt++;
     self->fault_code = NO_CODE;
     self->fault_ns = 0;
-    self->will_restart = self->is_swept = false;
+    self->will_restart = self->is_swept = self->store_loss_told = false;
     say("restarting the job: attempt %ld of %ld", self->attempt + 1,
         self->settings->max_restarts + 1);
     return begin_attempt(self);

@@ -118,8 +118,10 @@ void launch_store(launch *self, const options *settings) {
                          (char *[]){"INSTEP_DISABLE=1", "INSTEP_SECRET", "OMP_NUM_THREADS=1", NULL},
                      .fds = {silence, silence, 0, self->store_socket},
                      .own_session = true};
-    if (self->package.length && !memory.failed && spawn(&store, &self->store))
+    if (self->package.length && !memory.failed && spawn(&store, &self->store)) {
         say("%s", instep_last_error());
+        self->store_loss = "did not start";
+    }
     share_close(&silence);
     share_close(&self->store_socket);
     pool_free(&memory);
@@ -227,12 +229,24 @@ instep_status launch_start(launch *self, const options *settings, long attempt, 
 }
 
 void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now) {
-    if (id == self->store.id && WIFEXITED(wait_status) && WEXITSTATUS(wait_status))
-        say("the job's store failed, so ranks cannot meet; check that this Python can import "
-            "torch, or use `instep watch -- torchrun`");
+    if (id == self->store.id && wait_status)
+        self->store_loss = WIFSIGNALED(wait_status)
+                               ? "was ended by a signal; check whether the host ran out of memory"
+                               : "failed; check that this Python can import torch, or use "
+                                 "`instep watch -- torchrun`";
     for (size_t i = 0; i < self->count; i++)
         if (self->children[i].who.id == id && self->children[i].state.presence != RANK_ENDED)
             note_wait_status(&self->children[i].state, wait_status, now);
+}
+
+bool launch_store_is_awaited_by(const launch *self, const ledger_view *view) {
+    char port[24];
+    snprintf(port, sizeof port, "%ld", self->store_port);
+    bool meets_there = (view->flags & RANK_PYTHON) && view->job_key == hash_string(0, port);
+    for (size_t i = 0; meets_there && i < view->wait_count; i++)
+        if (view->waits[i].call.op == OP_INIT)
+            return true;
+    return false;
 }
 
 bool launch_is_running(const launch *self) {
@@ -266,6 +280,7 @@ void launch_finish(launch *self) {
     for (int64_t start = now_ns(); proc_is_alive(self->relay) && now_ns() - start < NS_PER_S;)
         sleep_ms(5);
     self->store = self->relay = (process){0};
+    self->store_loss = NULL;
 }
 
 void launch_free(launch *self) {

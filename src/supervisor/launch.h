@@ -17,6 +17,7 @@ typedef struct {
     process store, relay;
     int store_socket; /* listening, until the store's process takes it over */
     long store_port;
+    const char *store_loss; /* what became of a store that is gone, or NULL */
     text python, package;
 } launch;
 
@@ -25,8 +26,9 @@ instep_status launch_prepare(launch *self, const options *settings, const char *
 instep_status launch_start(launch *self, const options *settings, long attempt, const char *host);
 /* For a job that may not be Python at all, the store starts when something first connects. */
 void launch_store(launch *self, const options *settings);
-/* Returns whether the process was one of the children. */
 void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now);
+/* Whether the rank is in init_process_group, with this job's store as its meeting place. */
+bool launch_store_is_awaited_by(const launch *self, const ledger_view *view);
 bool launch_is_running(const launch *self);
 /* The exit code of the child that failed first, or 0. */
 int launch_exit_code(const launch *self);

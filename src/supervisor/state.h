@@ -31,7 +31,7 @@ typedef struct {
     map remarks; /* those that were passed on */
     uint64_t oom_kills;
     int64_t began_ns, probed_ns;
-    bool is_settling;
+    bool is_settling, store_loss_told;
 
     /* How the job is ending, if it is. */
     int fault_code, interrupt;
@@ -55,6 +55,8 @@ void act_on_verdict(supervisor *self, cast *of, const json_t *report);
 /* Whether another attempt is worth making after this report. */
 bool restart_could_cure(supervisor *self, const json_t *report);
 void pass_on_signal(supervisor *self, int signal_number, bool from_terminal);
+/* Ends a job whose ranks wait for a store that is gone. One that does not need it runs on. */
+void mind_the_store(supervisor *self);
 /* Whether everything that was started on this host has ended. */
 bool job_has_ended_here(const supervisor *self);
 /* Takes the ending a step further. Returns the exit code once there is one, else NO_CODE. */

@@ -122,6 +122,7 @@ static void link_if_spread(supervisor *self) {
 
 void watch_job(supervisor *self, int64_t now) {
     refresh_members(self, now);
+    mind_the_store(self);
     link_if_spread(self);
     self->is_settling = false;
     for (cast *of = self->roster.casts, *older; of; of = older) {

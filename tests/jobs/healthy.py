@@ -174,6 +174,15 @@ def waits_for_a_file(rank):
     assert total == dist.get_world_size()
 
 
+def raw_meets_when_told(rank):
+    """At the launcher's store, or where the file `go` says."""
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    with open("go") as go:
+        dist.init_process_group("gloo", init_method=go.read() or None, rank=rank, world_size=2)
+    dist.barrier()
+
+
 def at_a_breakpoint(rank):
     dist.barrier()
     if rank == 1:
