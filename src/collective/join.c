@@ -16,7 +16,7 @@ enum { POLL_MS = 5 };
 /* Sent in turn as: a member's request, the leader's memory, the member's "ready", and "go". */
 typedef struct {
     int32_t index, size;
-    uint64_t slot_bytes;
+    uint64_t slot_bytes, layout;
 } join_message;
 
 typedef struct {
@@ -71,8 +71,12 @@ static instep_status hear(int socket, join_message *message, int *fds, int64_t d
     while (!share_readable(socket, 10 * POLL_MS))
         if (now_ns() > deadline_ns)
             return timed_out();
-    if (share_receive(socket, message, sizeof *message, fds) != sizeof *message)
+    ssize_t length = share_receive(socket, message, sizeof *message, fds);
+    if (length <= 0)
         return fail(INSTEP_PEER_GONE, "a member could not join the group's shared memory");
+    if (length != sizeof *message || message->layout != TEAM_LAYOUT)
+        return fail(INSTEP_MISMATCH,
+                    "a member runs another release of instep; use the same one on every rank");
     return INSTEP_OK;
 }
 
@@ -133,7 +137,7 @@ static instep_status lead(team *self, team_offer *offer, bool offers_are_in, int
     for (int m = 0; m < INSTEP_MOST_MEMBERS; m++)
         members[m] = -1;
     instep_status status = admit_all(offer, members, offers_are_in, deadline_ns);
-    join_message message = {.size = offer->size, .slot_bytes = offer->slot_bytes}, reply;
+    join_message message = {0, offer->size, offer->slot_bytes, TEAM_LAYOUT}, reply;
     if (!status)
         status =
             share_create("instep-team", team_memory_bytes(offer->size, offer->slot_bytes), &fd);
@@ -161,7 +165,7 @@ static instep_status follow(team *self, team_offer *offer, bool offers_are_in,
             return timed_out();
         sleep_ms(1);
     }
-    join_message message = {offer->index, offer->size, offer->slot_bytes};
+    join_message message = {offer->index, offer->size, offer->slot_bytes, TEAM_LAYOUT};
     instep_status status = INSTEP_OK;
     if (socket < 0 || !share_send(socket, &message, sizeof message, NULL, 0))
         status = fail(INSTEP_PEER_GONE, "member 0 does not share memory with this host");

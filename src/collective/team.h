@@ -18,6 +18,9 @@
 
 enum { CACHE_LINE = 64, INLINE_BYTES = 32, SLOT_HEADER_BYTES = 128 };
 
+/* Raise it with any change to where members put things: they must all agree on that. */
+enum { TEAM_LAYOUT = 2 };
+
 /* What a member says about its call, in the cache line that publishes the call's first round. */
 typedef struct {
     uint64_t size, digest;

@@ -1,6 +1,7 @@
 /* The C API between real processes, with no supervisor: every wait has a way out. */
 #include "unit.h"
 
+#include "base/share.h"
 #include "collective/join.h"
 
 #include <signal.h>
@@ -202,10 +203,32 @@ TEST(bad_arguments_are_refused_and_leave_the_group_usable) {
     expect_codes(misuse, (int[]){2, 2, 2});
 }
 
+/* The request of the first layout, which had no field for it, and that of a later one. */
+TEST(a_member_of_another_release_is_refused) {
+    struct {
+        int32_t index, size;
+        uint64_t slot_bytes, layout;
+    } request = {1, 2, SMALL_SLOT_BYTES, TEAM_LAYOUT + 1};
+    char name[SHARE_NAME_CAPACITY];
+    snprintf(name, sizeof name, "team/%016x/0", (unsigned)getpid());
+    for (size_t length = 16; length <= sizeof request; length += sizeof request.layout) {
+        team_offer offer;
+        team joined_team;
+        assert_int_equal(offer_make(&offer, (uint64_t)getpid(), 0, 2), INSTEP_OK);
+        int socket = share_connect(name);
+        assert_true(share_send(socket, &request, length, NULL, 0));
+        assert_int_equal(team_join(&joined_team, &offer, false, DEADLINE_S * NS_PER_S),
+                         INSTEP_MISMATCH);
+        assert_non_null(strstr(instep_last_error(), "another release"));
+        share_close(&socket);
+    }
+}
+
 int main(void) {
     unsetenv("INSTEP_SUPERVISOR");
     joined = mmap(NULL, sizeof *joined, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_member_of_another_release_is_refused),
         cmocka_unit_test(calls_that_differ_fail_on_every_rank_and_move_no_data),
         cmocka_unit_test(a_deadline_or_an_abort_on_one_rank_frees_the_others),
         cmocka_unit_test(a_background_call_never_blocks_at_issue_and_finishes_unattended),
