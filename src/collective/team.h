@@ -1,8 +1,8 @@
 /*
  * The members of a group on one host, and the memory that they share.
  *
- * All traffic moves in rounds. In each, every member fills its own slot, publishes it, waits until
- * all others have published theirs, and reads them. Each member has two slots and uses them in
+ * All traffic moves in rounds. In each, every member writes its data, publishes the round in its
+ * own slot, waits until all others have, and reads theirs. Each member has two slots, used in
  * turn. That needs no closing barrier: a member that has published round r + 1 has finished reading
  * round r, and nobody fills round r + 2 before it has seen every member publish r + 1.
  */

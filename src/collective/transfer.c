@@ -20,10 +20,14 @@ static size_t parts_per_slot(const transfer *self, const team *members) {
     return input_is_split(self->op) && members->size > 1 ? (size_t)members->size - 1 : 1;
 }
 
+static size_t room_per_part(const team *members, size_t parts) {
+    return members->slot_bytes / parts / CACHE_LINE * CACHE_LINE;
+}
+
 static size_t piece_for(const transfer *self, const team *members, size_t longest) {
     if (longest <= CACHE_LINE)
         return round_up(longest, 16);
-    size_t room = members->slot_bytes / parts_per_slot(self, members) / CACHE_LINE * CACHE_LINE;
+    size_t room = room_per_part(members, parts_per_slot(self, members));
     /* Several rounds let one member copy in while another copies out. */
     size_t piece = MAX(longest / PIECES_WANTED, (size_t)PIECE_LEAST_BYTES);
     piece = MIN(MIN(piece, (size_t)PIECE_MOST_BYTES), longest);
@@ -35,7 +39,7 @@ static void plan_rounds(transfer *self, const team *members) {
     self->sliced = (self->op == OP_ALL_REDUCE || self->op == OP_REDUCE) && size > 2 &&
                    self->longest > DIRECT_MOST_BYTES / size;
     if (self->sliced) {
-        size_t room = members->slot_bytes / size / CACHE_LINE * CACHE_LINE;
+        size_t room = room_per_part(members, size);
         self->piece = MIN(round_up((self->longest + size - 1) / size, CACHE_LINE), room);
         self->steps = rounds_for(self->longest, self->piece * size) + 1;
     } else {
@@ -68,12 +72,30 @@ static instep_status check_signatures(const transfer *self, const team *members)
     return balance ? refuse_pairs() : INSTEP_OK;
 }
 
+/*
+ * Every other time that a slot is used, data for a single reader goes into the reader's slot. Each
+ * member then writes the cache lines that it last read, and need not fetch them back from another
+ * core. Any slot of a round may be written, since all members have finished with all of them.
+ */
+static bool places_are_traded(uint32_t round) {
+    return round & 2;
+}
+
 /* Where `sender` puts this round's piece for `receiver`. */
 static char *piece_in_slot(const transfer *self, const team *members, int sender, int receiver,
                            size_t piece) {
     size_t parts = parts_per_slot(self, members);
-    char *data = slot_data(team_slot(members, sender, members->round), parts * piece);
-    return parts == 1 ? data : data + (size_t)(receiver - (receiver > sender)) * piece;
+    bool is_inline = parts * piece <= INLINE_BYTES;
+    bool is_traded = !is_inline && places_are_traded(members->round);
+    if (parts == 1) {
+        int host = is_traded && members->size == 2 ? 1 - sender : sender;
+        return slot_data(team_slot(members, host, members->round), piece);
+    }
+    int host = is_traded ? receiver : sender, guest = is_traded ? sender : receiver;
+    /* Not the piece: in an all_to_all, that differs between the senders that share a slot. */
+    size_t stride = is_inline ? piece : room_per_part(members, parts);
+    return slot_data(team_slot(members, host, members->round), parts * piece) +
+           (size_t)(guest - (guest > host)) * stride;
 }
 
 static span this_round(const transfer *self, span whole) {
@@ -144,8 +166,8 @@ static void drain(transfer *self, const team *members) {
 
 /*
  * The sliced reduction: each member folds one slice of each chunk, so the work per member does not
- * grow with the team. In round k a slot holds its member's input for the others' slices of chunk k
- * and, at its own place, its folded slice of chunk k - 1.
+ * grow with the team. In round k a member sends its input for the others' slices of chunk k and, at
+ * its own place in its own slot, its folded slice of chunk k - 1.
  */
 static span slice_of(const transfer *self, const team *members, span whole, size_t chunk, int m) {
     return window(whole, (chunk * (size_t)members->size + (size_t)m) * self->piece, self->piece);
@@ -153,7 +175,9 @@ static span slice_of(const transfer *self, const team *members, span whole, size
 
 static char *slice_in_slot(const transfer *self, const team *members, int sender, int owner,
                            uint32_t round) {
-    return slot_data(team_slot(members, sender, round), SIZE_MAX) + (size_t)owner * self->piece;
+    bool is_traded = places_are_traded(round);
+    int host = is_traded ? owner : sender, guest = is_traded ? sender : owner;
+    return slot_data(team_slot(members, host, round), SIZE_MAX) + (size_t)guest * self->piece;
 }
 
 static void fill_sliced(const transfer *self, const team *members) {
