@@ -1,13 +1,9 @@
-add_executable(bench_instep collectives.c)
-target_link_libraries(bench_instep PRIVATE instep)
-
 find_package(PkgConfig REQUIRED)
 foreach(peer ompi-c mpich)
   pkg_check_modules(${peer} IMPORTED_TARGET ${peer})
   if(${peer}_FOUND)
     add_executable(bench_${peer} collectives.c)
-    target_compile_definitions(bench_${peer} PRIVATE WITH_MPI)
-    target_link_libraries(bench_${peer} PRIVATE PkgConfig::${peer})
+    target_link_libraries(bench_${peer} PRIVATE instep PkgConfig::${peer})
   endif()
 endforeach()
 

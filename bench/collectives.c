@@ -1,9 +1,15 @@
 /*
- * Times each collective from 4 B to 128 MiB, on instep or (WITH_MPI) on MPI. Prints lines of
- * "name bytes microseconds": the median of several batches of back-to-back calls, on the slowest
- * rank. The root rotates, so that a root cannot run ahead of calls that have not arrived.
+ * Times each collective from 4 B to 128 MiB on instep and on MPI. Prints lines of "name bytes
+ * microseconds" for instep, and of "name/mpi bytes ratio" for MPI's time over instep's. Each is the
+ * median over batches of back-to-back calls, on the slowest rank.
+ *
+ * The two take turns batch by batch in the same processes: a virtual machine's cores move on its
+ * host, and the time to cross between them changes severalfold from one second to the next. The
+ * root rotates, so that a root cannot run ahead of calls that have not arrived.
  */
-#include <stdbool.h>
+#include <instep/collective.h>
+
+#include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,56 +35,27 @@ static const char *const names[] = {"all_reduce", "reduce",   "broadcast",      
 
 static int rank, size;
 static float *sent, *received;
+static instep_group *world;
 
-#ifdef WITH_MPI
-#include <mpi.h>
+typedef int library(kind what, int count, int root);
 
-static bool start(void) {
-    MPI_Init(NULL, NULL);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    return MPI_Comm_size(MPI_COMM_WORLD, &size) == MPI_SUCCESS;
-}
-
-static int collective(kind what, int count, int root) {
-    MPI_Comm world = MPI_COMM_WORLD;
+static int on_mpi(kind what, int count, int root) {
+    MPI_Comm all = MPI_COMM_WORLD;
     switch (what) {
-    case ALL_REDUCE: return MPI_Allreduce(MPI_IN_PLACE, received, count, MPI_FLOAT, MPI_SUM, world);
-    case REDUCE: return MPI_Reduce(sent, received, count, MPI_FLOAT, MPI_SUM, root, world);
-    case BROADCAST: return MPI_Bcast(received, count, MPI_FLOAT, root, world);
-    case ALL_GATHER:
-        return MPI_Allgather(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, world);
-    case GATHER: return MPI_Gather(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, root, world);
-    case SCATTER:
-        return MPI_Scatter(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, root, world);
+    case ALL_REDUCE: return MPI_Allreduce(MPI_IN_PLACE, received, count, MPI_FLOAT, MPI_SUM, all);
+    case REDUCE: return MPI_Reduce(sent, received, count, MPI_FLOAT, MPI_SUM, root, all);
+    case BROADCAST: return MPI_Bcast(received, count, MPI_FLOAT, root, all);
+    case ALL_GATHER: return MPI_Allgather(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, all);
+    case GATHER: return MPI_Gather(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, root, all);
+    case SCATTER: return MPI_Scatter(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, root, all);
     case REDUCE_SCATTER:
-        return MPI_Reduce_scatter_block(sent, received, count, MPI_FLOAT, MPI_SUM, world);
-    case ALL_TO_ALL: return MPI_Alltoall(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, world);
-    default: return MPI_Barrier(world);
+        return MPI_Reduce_scatter_block(sent, received, count, MPI_FLOAT, MPI_SUM, all);
+    case ALL_TO_ALL: return MPI_Alltoall(sent, count, MPI_FLOAT, received, count, MPI_FLOAT, all);
+    default: return MPI_Barrier(all);
     }
 }
 
-static double slowest(double seconds) {
-    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return seconds;
-}
-
-static void finish(void) {
-    MPI_Finalize();
-}
-
-#else
-#include <instep/collective.h>
-
-static instep_group *world;
-
-static bool start(void) {
-    bool started = instep_init(&world) == INSTEP_OK;
-    rank = instep_group_rank(world);
-    size = instep_group_size(world);
-    return started;
-}
-
-static int collective(kind what, int count, int root) {
+static int on_instep(kind what, int count, int root) {
     size_t n = (size_t)count;
     switch (what) {
     case ALL_REDUCE:
@@ -100,11 +77,6 @@ static double slowest(double seconds) {
     return seconds;
 }
 
-static void finish(void) {
-    instep_group_free(world);
-}
-#endif
-
 #if defined(__x86_64__)
 __attribute__((target_clones("avx2", "default")))
 #endif
@@ -115,7 +87,7 @@ add_locally(float *restrict a, const float *restrict b, int count) {
     return 0;
 }
 
-static double time_batch(kind what, int count, int calls) {
+static double time_batch(library *collective, kind what, int count, int calls) {
     struct timespec from, to;
     int failed = collective(BARRIER, 0, 0);
     clock_gettime(CLOCK_MONOTONIC, &from);
@@ -133,23 +105,37 @@ static int by_value(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static double median(double *values, int count) {
+    qsort(values, (size_t)count, sizeof *values, by_value);
+    return values[count / 2];
+}
+
+/* Enough to take about two milliseconds, and even, so that each rank is the root as often. */
+static int calls_per_batch(library *collective, kind what, int count) {
+    return 2 * (int)(1e-3 / (time_batch(collective, what, count, 2) + 1e-7) + 1);
+}
+
 static void measure(kind what, int bytes) {
-    int count = bytes / (int)sizeof(float);
-    double once = time_batch(what, count, 2), times[BATCHES];
-    int calls = once > 1e-3 ? 2 : 2 * (int)(1e-3 / (once + 1e-7) + 1),
-        batches = once > 1e-2 ? 3 : BATCHES;
-    for (int i = 0; i < batches; i++)
-        times[i] = time_batch(what, count, calls);
-    qsort(times, (size_t)batches, sizeof *times, by_value);
+    int count = bytes / (int)sizeof(float), batches = bytes > 4 << 20 ? 3 : BATCHES;
+    int own_calls = calls_per_batch(on_instep, what, count),
+        mpi_calls = calls_per_batch(on_mpi, what, count);
+    double times[BATCHES], ratios[BATCHES];
+    for (int i = 0; i < batches; i++) {
+        times[i] = time_batch(on_instep, what, count, own_calls);
+        ratios[i] = time_batch(on_mpi, what, count, mpi_calls) / times[i];
+    }
     if (rank == 0)
-        printf("%s %d %.4f\n", names[what], bytes, times[batches / 2] * 1e6);
+        printf("%s %d %.4f\n%s/mpi %d %.4f\n", names[what], bytes, median(times, batches) * 1e6,
+               names[what], bytes, median(ratios, batches));
 }
 
 int main(int count, char **arguments) {
     static const int sizes[] = {4,        32,        256,     1 << 10, 4 << 10,  16 << 10,
                                 64 << 10, 256 << 10, 1 << 20, 4 << 20, 25 << 20, MOST_BYTES};
-    if (!start())
+    if (MPI_Init(NULL, NULL) || instep_init(&world))
         return 1;
+    rank = instep_group_rank(world);
+    size = instep_group_size(world);
     size_t room = (size_t)size * MOST_BYTES;
     sent = aligned_alloc(4096, room);
     received = aligned_alloc(4096, room);
@@ -158,11 +144,10 @@ int main(int count, char **arguments) {
     /* Written, so that each page is its own; zeros stay finite however often they are summed. */
     explicit_bzero(sent, room);
     explicit_bzero(received, room);
-    time_batch(BARRIER, 0, 500000); /* until each rank has settled on a core */
     for (int what = 0; what < KINDS; what++)
         for (size_t i = 0; i < (what == BARRIER ? 1 : sizeof sizes / sizeof *sizes); i++)
             if (count < 2 || strstr(arguments[1], names[what]))
                 measure((kind)what, sizes[i]);
-    finish();
-    return 0;
+    instep_group_free(world);
+    return MPI_Finalize();
 }

@@ -69,15 +69,18 @@ def size_name(size):
     return f"{size // 1024**power} {('B', 'KiB', 'MiB')[power]}"
 
 
-def plot(name, title, rows):
+def plot(name, title, rows, unit="microseconds a call (lower is better)"):
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for who in next(iter(rows.values())):
         axes.loglog(list(rows), [row[who] for row in rows.values()], marker="o", label=who)
-    axes.set(title=title, ylabel="microseconds a call (lower is better)")
+    axes.set(title=title, ylabel=unit)
     axes.set_xticks(list(rows), map(size_name, rows), rotation=45, minor=False)
     axes.minorticks_off()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:,g}")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(BUILD / f"{name}.png", dpi=90)
@@ -89,60 +92,51 @@ def of_kind(results, kind):
 
 
 def c_collectives():
-    programs = BUILD / "bench"
+    launchers = {
+        "Open MPI": ("ompi-c", "mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo"),
+        "MPICH": ("mpich", "mpirun.mpich -bind-to core"),
+    }
     results = in_turns(
         {
-            "instep": ["instep", "run", "-n", 2, "--no-python", programs / "bench_instep"],
-            "Open MPI": [
-                "mpirun.openmpi",
-                "--allow-run-as-root",
-                "--mca",
-                "oob_tcp_if_include",
-                "lo",
+            who: [
+                "instep",
+                "watch",
+                "--",
+                *launcher.split(),
                 "-n",
                 2,
-                programs / "bench_ompi-c",
-            ],
-            "MPICH": ["mpirun.mpich", "-bind-to", "core", "-n", 2, programs / "bench_mpich"],
+                BUILD / f"bench/bench_{peer}",
+            ]
+            for who, (peer, launcher) in launchers.items()
         }
     )
 
-    def lead(row):
-        return min(row["Open MPI"], row["MPICH"]) / row["instep"]
+    def microseconds(kind, size):
+        return statistics.mean(results[kind, size].values())
 
-    reductions, local = of_kind(results, "all_reduce"), of_kind(results, "local_add")
-    head = [
-        "size",
-        "instep µs",
-        "Open MPI µs",
-        "MPICH µs",
-        "times the faster MPI",
-        "time / local a += b",
-    ]
+    leads = of_kind(results, "all_reduce/mpi")
     rows = [
         [
             size_name(s),
+            microseconds("all_reduce", s),
             *row.values(),
-            lead(row),
-            row["instep"] / local[s]["instep"] if s >= 25 << 20 else "",
+            microseconds("all_reduce", s) / microseconds("local_add", s) if s >= 25 << 20 else "",
         ]
-        for s, row in reductions.items()
+        for s, row in leads.items()
     ]
+    head = ["size", "instep µs", *(f"times {who}" for who in launchers), "time / local a += b"]
     table("all_reduce from C, 2 ranks", head, rows)
-    leads = {
-        name: list(map(lead, of_kind(results, name).values()))
+    least_leads = {
+        name: [min(row.values()) for row in of_kind(results, f"{name}/mpi").values()]
         for name, _ in results
-        if name != "local_add"
+        if name != "local_add" and "/" not in name
     }
-    rows = [
-        [name, statistics.geometric_mean(values), min(values)] for name, values in leads.items()
-    ]
     table(
         "All collectives from C: times the faster MPI",
         ["collective", "geometric mean", "worst size"],
-        rows,
+        [[name, statistics.geometric_mean(row), min(row)] for name, row in least_leads.items()],
     )
-    plot("all-reduce-c", "all_reduce from C, 2 ranks", reductions)
+    plot("all-reduce-c", "all_reduce from C, 2 ranks", leads, "times as fast (higher is better)")
 
 
 def ranks_of(job, ranks, *options):
