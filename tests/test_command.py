@@ -122,6 +122,14 @@ def test_ranks_outlive_a_killed_supervisor_and_its_store_then_ends(jobs):
     assert job.finish(-9, leftovers_end_later=True).out.count("DONE") == 2
 
 
+def test_any_rank_says_once_that_no_supervisor_could_start(jobs):
+    attach = "import os, sys; from instep.tap import rank; rank.attach(); "
+    script = attach + f"os.spawnl(os.P_WAIT, sys.executable, sys.executable, '-c', {attach!r})"
+    env = {"INSTEP_SUPERVISOR": f"job/gone-{os.getpid()}", "INSTEP_PROGRAM": "/bin/true"}
+    job = jobs.start(sys.executable, "-c", script, env=env | {"RANK": "1"}).finish()
+    assert job.err.count("the job is not watched") == 1
+
+
 def test_ranks_that_wait_for_a_lost_store_are_ended(jobs):
     job = jobs.run("healthy.py:raw_meets_when_told", 2).kill_store()
     (job.folder / "go").touch()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import faulthandler
 import os
 import signal
@@ -32,15 +33,36 @@ def is_notebook() -> bool:
     return hasattr(shell, "kernel") and not is_child
 
 
+def _is_first_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0"
+
+
+def _print(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"instep: {message}", file=sys.stderr)
+
+
 def tell(message: str) -> None:
     """Says something once per host, however many ranks have it to say."""
     if message in _told:
         return
     _told.add(message)
-    is_first = os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0"
-    if not _native.remark(message) and is_first:
-        with contextlib.suppress(OSError, ValueError):
-            print(f"instep: {message}", file=sys.stderr)
+    if not _native.remark(message) and _is_first_rank():
+        _print(message)
+
+
+def _tell_unwatched(reason: Exception) -> None:
+    """Whoever takes a name says it: the first rank may not know, having reached a doomed listener."""
+    import socket
+
+    try:
+        with socket.socket(socket.AF_UNIX) as claim:
+            claim.bind(f"\0instep-unwatched/{os.getuid()}/{os.environ.get('INSTEP_SUPERVISOR')}")
+            claim.detach()  # held until this process ends
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE or not _is_first_rank():
+            return
+    _print(f"the job is not watched: {reason}")
 
 
 def step_aside(reason: BaseException) -> None:
@@ -88,7 +110,7 @@ def attach() -> bool:
     try:
         dump_fd = _connect()
     except (OSError, ValueError) as error:
-        tell(f"the job is not watched: {error}")
+        _tell_unwatched(error)
         return False
     _attached = True
     faulthandler.register(_native.SIGNAL_PYTHON_STACKS, dump_fd, all_threads=False)
