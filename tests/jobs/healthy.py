@@ -211,7 +211,8 @@ def saves_on_signal(rank):
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, save)
     say("READY", next(loader))
-    time.sleep(999)
+    while True:  # Python puts off a signal that comes just before a sleep until that has ended
+        time.sleep(0.1)
 
 
 def trains_with_checkpoints(rank):
