@@ -136,8 +136,9 @@ def test_ranks_that_wait_for_a_lost_store_are_ended(jobs):
     assert "cannot meet without their store" in job.finish(75).said
 
 
-def test_a_lost_store_ends_no_job_that_has_met(jobs):
-    job = jobs.run("healthy.py:waits_for_a_file", 2).await_output("READY", 2).kill_store()
+@pytest.mark.parametrize("function", ["waits_for_a_file", "meets_again_elsewhere"])
+def test_a_lost_store_ends_no_job_that_has_met(jobs, function):
+    job = jobs.run(f"healthy.py:{function}", 2).await_output("READY", 2).kill_store()
     (job.folder / "go").touch()
     assert job.finish().out.count("DONE") == 2
 

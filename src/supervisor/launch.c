@@ -242,7 +242,9 @@ void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now) {
 bool launch_store_is_awaited_by(const launch *self, const ledger_view *view) {
     char port[24];
     snprintf(port, sizeof port, "%ld", self->store_port);
-    bool meets_there = (view->flags & RANK_PYTHON) && view->job_key == hash_string(0, port);
+    /* The key is that of the first meeting, and says nothing of where a later one is. */
+    bool meets_there =
+        (view->flags & RANK_PYTHON) && !view_has_met(view) && view->job_key == hash_string(0, port);
     for (size_t i = 0; meets_there && i < view->wait_count; i++)
         if (view->waits[i].call.op == OP_INIT)
             return true;

@@ -27,7 +27,7 @@ instep_status launch_start(launch *self, const options *settings, long attempt, 
 /* For a job that may not be Python at all, the store starts when something first connects. */
 void launch_store(launch *self, const options *settings);
 void launch_reaped(launch *self, pid_t id, int wait_status, int64_t now);
-/* Whether the rank is in init_process_group, with this job's store as its meeting place. */
+/* Whether the rank is in its first init_process_group, and meets at this job's store. */
 bool launch_store_is_awaited_by(const launch *self, const ledger_view *view);
 bool launch_is_running(const launch *self);
 /* The exit code of the child that failed first, or 0. */

@@ -183,6 +183,14 @@ def raw_meets_when_told(rank):
     dist.barrier()
 
 
+def meets_again_elsewhere(rank):
+    waits_for_a_file(rank)
+    dist.destroy_process_group()
+    time.sleep(rank)  # so that rank 0 is seen waiting
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    dist.barrier()
+
+
 def at_a_breakpoint(rank):
     dist.barrier()
     if rank == 1:
