@@ -6,6 +6,8 @@
 #include "ledger/agent.h"
 #include "ledger/headroom.h"
 
+#include <errno.h>
+
 static PyObject *request_handler;
 static _Atomic bool is_serving;
 
@@ -40,7 +42,10 @@ FUNCTION(serve) {
 
 FUNCTION(listen_as) {
     const char *name = NULL;
-    return PyArg_ParseTuple(args, "s", &name) ? PyLong_FromLong(share_listen(name)) : NULL;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    int listener = share_listen(name);
+    return PyLong_FromLong(listener < 0 ? -errno : listener);
 }
 
 FUNCTION(claim) {

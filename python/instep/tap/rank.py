@@ -53,16 +53,9 @@ def tell(message: str) -> None:
 
 def _tell_unwatched(reason: Exception) -> None:
     """Whoever takes a name says it: the first rank may not know, having reached a doomed listener."""
-    import socket
-
-    try:
-        with socket.socket(socket.AF_UNIX) as claim:
-            claim.bind(f"\0instep-unwatched/{os.getuid()}/{os.environ.get('INSTEP_SUPERVISOR')}")
-            claim.detach()  # held until this process ends
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE or not _is_first_rank():
-            return
-    _print(f"the job is not watched: {reason}")
+    held = _native.listen_as(f"unwatched/{os.environ.get('INSTEP_SUPERVISOR')}")
+    if held >= 0 or (held != -errno.EADDRINUSE and _is_first_rank()):
+        _print(f"the job is not watched: {reason}")
 
 
 def step_aside(reason: BaseException) -> None:
