@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* This size was tuned with bench/run.py across_hosts. */
-enum { ROUND_BYTES = 2 << 20 };
+enum { ROUND_BYTES = 8 << 20 };
 
 uint64_t this_host_id(void) {
     char boot[64] = "", name[256] = "";

@@ -4,6 +4,8 @@
 #include "base/error.h"
 #include "collective/signature.h"
 
+enum { LARGE_CALL_BYTES = 1 << 20 };
+
 instep_status exchange_start(bridge *self) {
     self->waited_ns = 0;
     return self->message_count
@@ -41,10 +43,12 @@ static instep_status begin(bridge *self, const stage *current, const transfer *w
 
 /*
  * A member that waits for a broadcast is really waiting for the network. If it spun meanwhile, it
- * would compete for a core with the backend's threads.
+ * would compete for a core with the backend's threads. In a large call those are busy throughout.
  */
-static patience patience_within(const bridge *self, patience how) {
-    if (self->within.op != OP_BROADCAST || self->within.step || leads_host(self))
+static patience patience_within(const bridge *self, const transfer *work, patience how) {
+    bool awaits_network =
+        self->within.op == OP_BROADCAST && !self->within.step && !leads_host(self);
+    if (!awaits_network && work->longest < LARGE_CALL_BYTES)
         return how;
     return how == WAIT_AWAKE ? WAIT_NOT_AT_ALL : how == WAIT_ONE_SLICE ? WAIT_IN_BACKGROUND : how;
 }
@@ -54,7 +58,7 @@ instep_status bridge_step(bridge *self, transfer *work, shm_comm *local, patienc
     const stage *current = work->step < CHECK_STAGES ? &check_stages[work->step] : data_stage(work);
     instep_status status = self->has_begun ? INSTEP_OK : begin(self, current, work, local);
     while (!status && self->within.step < self->within.steps)
-        status = transfer_step(&self->within, local, patience_within(self, how), timeout_ns);
+        status = transfer_step(&self->within, local, patience_within(self, work, how), timeout_ns);
     if (!status)
         status = exchange_finish(self, how, timeout_ns);
     if (status)
