@@ -18,6 +18,7 @@
 #define FIRST_ROUND (UINT32_MAX - 20)
 
 enum { QUICK_POLLS = 32, SPIN_NS = 5000, BACKGROUND_SPIN_NS = 30000, YIELD_NS = 300000 };
+enum { CROWDED_WAITS_PER_SLEEP = 32 };
 
 static inline void relax(void) {
 #if defined(__x86_64__)
@@ -167,10 +168,29 @@ static instep_status reason_to_stop(const shm_comm *self, int64_t timeout_ns) {
     return INSTEP_PENDING;
 }
 
-static bool spin_then_yield(const shm_comm *self, patience how) {
+/* Notes this member's core, and returns whether `member` last waited on the same one. */
+static bool shares_core_with(const shm_comm *self, int member) {
+    _Atomic int *core_of = self->control_block->core_of;
+    int core = sched_getcpu() + 1;
+    /* Storing an unchanged value would take the cache line from every other member. */
+    if (atomic_load_explicit(&core_of[self->index], memory_order_relaxed) != core)
+        atomic_store_explicit(&core_of[self->index], core, memory_order_relaxed);
+    return core && atomic_load_explicit(&core_of[member], memory_order_relaxed) == core;
+}
+
+static bool spin_then_yield(shm_comm *self, patience how, int missing) {
+    if (shares_core_with(self, missing)) {
+        /*
+         * Members that only yield to each other can stay on one core for tens of milliseconds while
+         * another is idle. The kernel looks for an idle core when it wakes a thread, so sleep now
+         * and then.
+         */
+        if (how == WAIT_IN_BACKGROUND || self->round % CROWDED_WAITS_PER_SLEEP < 2)
+            return false;
+        sched_yield(); /* spinning would only keep that member from running */
+    }
     int64_t spin_ns = how == WAIT_IN_BACKGROUND ? BACKGROUND_SPIN_NS : SPIN_NS;
     int64_t limit_ns = how == WAIT_IN_BACKGROUND ? spin_ns : YIELD_NS;
-    int missing = 0;
     for (int64_t start = now_ns(), spent = 0; spent < limit_ns; spent = now_ns() - start) {
         for (int i = 0; i < QUICK_POLLS; i++) {
             if ((missing = first_missing(self, missing)) == self->size)
@@ -201,7 +221,7 @@ instep_status shm_comm_await(shm_comm *self, patience how, int64_t timeout_ns) {
         return INSTEP_OK;
     if (how == WAIT_NOT_AT_ALL)
         return INSTEP_PENDING;
-    if (!self->waited_ns && spin_then_yield(self, how))
+    if (!self->waited_ns && spin_then_yield(self, how, missing))
         return INSTEP_OK;
     if (how == WAIT_AWAKE)
         return INSTEP_PENDING;

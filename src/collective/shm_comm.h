@@ -21,7 +21,7 @@
 enum { CACHE_LINE = 64, INLINE_BYTES = 32, SLOT_HEADER_BYTES = 128 };
 
 /* Raise this version with any change to the shared memory's layout, on which members must agree. */
-enum { SHM_COMM_LAYOUT = 4 };
+enum { SHM_COMM_LAYOUT = 5 };
 
 /*
  * A member's description of its call, which the others compare with their own. It lies in the cache
@@ -47,6 +47,8 @@ typedef struct {
     _Atomic uint32_t aborted_by; /* 1 + the index of the first member that gave up, or 0 */
     _Atomic uint32_t diversions; /* rises after a member has diverted a call to the backend */
     _Atomic bool left[INSTEP_MAX_MEMBERS];
+    /* 1 + the core on which each member last had to wait, or 0. It only guides how others wait. */
+    _Alignas(SLOT_HEADER_BYTES) _Atomic int core_of[INSTEP_MAX_MEMBERS];
     _Alignas(SLOT_HEADER_BYTES) route_table routes;
 } control_block;
 
