@@ -23,7 +23,10 @@ const call_stack *stack_to_show(const report_context *self, int rank) {
         return unreached->site.stack;
     if (main_thread && main_thread->python->depth)
         return main_thread->python;
-    return view->call_count ? view->calls[view->call_count - 1].site.stack : &empty_stack;
+    const call *last = view->call_count ? &view->calls[view->call_count - 1] : NULL;
+    /* Where instep made the group for a test, the line in torch would tell the user nothing. */
+    return last && (last->op != OP_INIT || last->site.stack->user >= 0) ? last->site.stack
+                                                                        : &empty_stack;
 }
 
 const rank_group *first_group_in_call(const report_context *self, bool is_suspect) {

@@ -58,10 +58,13 @@ def test_each_fault_fails_its_own_test_and_is_shown_once(whole_run):
         assert "_pytest" not in shown[name] and (
             is_raised_by_us or "one_rank.py" not in shown[name]
         )
-    assert "9 passed, 1 skipped, 1 xfailed" in whole_run.out and not whole_run.err
+    assert "10 passed, 1 skipped, 1 xfailed" in whole_run.out and not whole_run.err
     assert whole_run.out.count("rank 1 (suspect): asleep") == 1
     assert "[rank 2] said by 2" in whole_run.out and "a rank's warning" in whole_run.out
     assert "[rank 1] ERROR:app:logged by 1" in whole_run.out
+    drifts = marked_line("marked_tests.py", "drifts")
+    assert f"test_user.py:{drifts}: UserWarning: instep: diverged" in whole_run.out
+    assert "distributed_c10d.py" not in shown["test_early_return"].partition("Last calls")[0]
     assert "Connection closed" not in whole_run.out
     assert not (whole_run.folder / "instep-reports").exists()
 

@@ -42,6 +42,16 @@ def test_training():
     assert total(model.module.bias[0].item()) == 2 * model.module.bias[0].item()
 
 
+@pytest.mark.instep(ranks=2)  # <- drifts
+def test_drift():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + dist.get_rank())
+    for _ in range(20):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        time.sleep(0.1)
+
+
 @pytest.fixture
 def patched(monkeypatch):
     monkeypatch.setattr(time, "answer", lambda: 42, raising=False)

@@ -173,7 +173,9 @@ def _read_events(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
 
-def _judge(outcomes: list[Outcome], codes: list[int | None], folder: Path) -> Failure | None:
+def _judge(
+    item: pytest.Item, outcomes: list[Outcome], codes: list[int | None], folder: Path
+) -> Failure | None:
     events, fault = _read_events(folder), None
     if any(event["event"] == "verdict" for event in events):
         loaded = Fault.load(str(folder))
@@ -187,13 +189,16 @@ def _judge(outcomes: list[Outcome], codes: list[int | None], folder: Path) -> Fa
         return Failure(pytest.fail.Exception(f"rank {number} {how} during the test", pytrace=False))
     for event in events:
         if event["event"] == "finding":
-            warnings.warn(f"instep: {event['kind']}: {event['summary']}", stacklevel=1)
+            message = f"instep: {event['kind']}: {event['summary']}"
+            warnings.warn_explicit(
+                message, UserWarning, str(item.path), (item.location[1] or 0) + 1
+            )
     return None
 
 
 def run(
     test: functools.partial[Any],
-    config: pytest.Config,
+    item: pytest.Item,
     size: int,
     backend: str | None,
     timeout_s: float,
@@ -204,6 +209,7 @@ def run(
             "Destroy it before this test, or make it inside the test with backend=None"
         )
         return Failure(pytest.fail.Exception(reason, pytrace=False))
+    config = item.config
     shows = {"style": config.getoption("tbstyle", "auto"), "showlocals": config.option.showlocals}
     task, may_fork = one_rank.Task(test, backend, shows), not has_touched_a_gpu()
     with contextlib.ExitStack() as stack:
@@ -233,4 +239,4 @@ def run(
         del store
         for warning in dict.fromkeys(each for outcome in outcomes for each in outcome.warnings):
             warnings.warn_explicit(*warning)
-        return _judge(outcomes, [rank.code() for rank in ranks], folder)
+        return _judge(item, outcomes, [rank.code() for rank in ranks], folder)

@@ -72,7 +72,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         settings = _settings(item, test, marker)
         job = importlib.import_module("instep.testing.job")
-        if failure := job.run(functools.partial(test, *args, **kwargs), item.config, *settings):
+        if failure := job.run(functools.partial(test, *args, **kwargs), item, *settings):
             item.stash[_failure] = failure
             raise failure.error
 
