@@ -146,6 +146,57 @@ TEST(a_rank_that_gloo_let_out_of_the_wrong_group_is_still_a_mismatch) {
     findings_free(&found);
 }
 
+/* Ranks 1 and 2 wait to make their pair. In its place rank 0 has made a pair with rank 1. */
+static bool is_intruder_found(uint64_t gpu_identity) {
+    enum { CREATIONS = 9, LOW_PAIR, HIGH_PAIR };
+    const member_list members[] = {{(int32_t[]){0, 1}, 2, 1}, {(int32_t[]){1, 2}, 2, 2}};
+    sequence_view groups[2];
+    call made[2];
+    for (int i = 0; i < 2; i++) {
+        uint64_t id = i ? HIGH_PAIR : LOW_PAIR;
+        groups[i] = (sequence_view){.id = id,
+                                    .group = id,
+                                    .issued = 1,
+                                    .name = "",
+                                    .members = &members[i],
+                                    .stack = &empty_stack,
+                                    .kind = SEQUENCE_GROUP,
+                                    .flags = i ? 0 : SEQUENCE_MET};
+        made[i] = (call){.op = OP_NEW_GROUP,
+                         .sequence = CREATIONS,
+                         .position = 2,
+                         .count = id,
+                         .site.stack = &empty_stack};
+    }
+    wait_view wait = {.call = made[1], .stack = &empty_stack, .detail = ""};
+    wait.call.sequence = HIGH_PAIR;
+    wait.call.position = 1;
+    ledger_view views[3];
+    rank_state ranks[3];
+    for (int r = 0; r < 3; r++) {
+        views[r] = empty_view();
+        views[r].rank = r;
+        views[r].gpu_identity = gpu_identity * ((uint64_t)r + 1);
+        views[r].sequences = &groups[r > 0];
+        views[r].calls = &made[r > 0];
+        views[r].sequence_count = views[r].call_count = 1;
+        views[r].waits = &wait;
+        views[r].wait_count = r > 0;
+        ranks[r] = (rank_state){.presence = RANK_ALIVE, .view = &views[r], .host = ""};
+    }
+    findings found;
+    assert_int_equal(judge(&(snapshot){.now_ns = NS_PER_S, .ranks = ranks, .size = 3}, &found),
+                     INSTEP_OK);
+    bool is_found = found.cause && found.cause->kind == FINDING_MISMATCH;
+    findings_free(&found);
+    return is_found;
+}
+
+TEST(an_unused_group_under_a_shared_name_is_a_fault_only_off_the_gpu) {
+    assert_true(is_intruder_found(0));
+    assert_false(is_intruder_found(1));
+}
+
 /*
  * Rank 2 waits for a message that rank 1 sends after a broadcast from rank 0, to which the root has
  * come. No rank uses any CPU. Returns how sure the rules are of a cycle, or -1 if they see none.
@@ -260,6 +311,7 @@ int main(void) {
         cmocka_unit_test(a_root_that_waits_for_a_core_is_not_deadlocked),
         cmocka_unit_test(warnings_are_listed_beside_the_cause),
         cmocka_unit_test(a_rank_that_cannot_be_seen_is_never_blamed),
+        cmocka_unit_test(an_unused_group_under_a_shared_name_is_a_fault_only_off_the_gpu),
         cmocka_unit_test(a_rank_that_gloo_let_out_of_the_wrong_group_is_still_a_mismatch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
