@@ -69,6 +69,7 @@ RULES = {
     "transport": "The calls agree|cannot connect|Check that host",
     "failed": "Fix (rank .'s|the) exception|own output|SIGKILL|crashed|out of memory",
     "init": "must reach init_process_group",
+    "second init": "old addresses",
     "leak": "holds sockets",
 }
 
@@ -190,3 +191,8 @@ def test_two_ranks_that_join_under_one_number_get_one_report(jobs):
     assert "ranks 0 and 2 both try to join as rank 0" in job.report["summary"]
     assert job.report["suspects"] == [2] and speaking_rules(job.report) == {"twins"}
     assert job.err.count("instep: absent") == 1
+
+
+def test_joining_again_through_torchruns_store_is_explained(jobs):
+    job = jobs.torchrun("explained.py:raw_joins_again", 2, "--timeout", "5").finish(None)
+    assert job.code and speaking_rules(job.report) == {"second init"}, job.err

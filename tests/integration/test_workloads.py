@@ -77,6 +77,8 @@ def test_deepspeeds_own_launcher_is_watched(jobs):
     assert job.line_of(0) == marked_line(script, "bug")
 
 
-def test_a_rank_that_stops_the_trainer_early_is_told_so(jobs):
-    job = jobs.run("workloads/stops_early.py", 2, env=ENV | {"HF_HUB_OFFLINE": "1"}).finish(70)
+@pytest.mark.parametrize("then", ["evaluate", "save"])
+def test_a_rank_that_stops_the_trainer_early_is_told_so(jobs, then):
+    env = ENV | {"HF_HUB_OFFLINE": "1"}
+    job = jobs.run("workloads/stops_early.py", 2, args=[then], env=env).finish(70)
     assert "Rank 0 has left the training" in job.said and "should_evaluate" not in job.said

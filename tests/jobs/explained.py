@@ -484,5 +484,14 @@ def asks_a_question(rank):
     stall_with(rank, lambda: os.read(0, 1))
 
 
+def raw_joins_again(rank):
+    """Whether an old address does harm depends on the order of the ports, so it tries often."""
+    for _ in range(40):
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(0.3 * rank)
+
+
 def raw_local_rank_as_rank(rank):
     dist.init_process_group("gloo", rank=rank % 2)

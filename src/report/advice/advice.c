@@ -52,7 +52,7 @@ void list_advice(json_t *sentences, report_context *at) {
     }
     switch (at->found->is_cycle ? FINDING_DEADLOCK : at->found->kind) {
     case FINDING_EXITED:
-        if (!FIRST_OF(on_exit_cause) && !advise_on_divergence(sentences, at))
+        if (!FIRST_OF(on_second_init, on_exit_cause) && !advise_on_divergence(sentences, at))
             FIRST_OF(on_early_leave);
         break;
     case FINDING_STALL:
@@ -60,7 +60,7 @@ void list_advice(json_t *sentences, report_context *at) {
         FIRST_OF(on_rank_guard, on_healthy_pause);
         break;
     case FINDING_ABSENT: FIRST_OF(on_absent); break;
-    case FINDING_TRANSPORT: FIRST_OF(on_transport); break;
+    case FINDING_TRANSPORT: FIRST_OF(on_second_init, on_transport); break;
     case FINDING_LEAK: FIRST_OF(on_leak); break;
     default: advise_on_divergence(sentences, at); break;
     }

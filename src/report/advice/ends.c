@@ -13,6 +13,17 @@ static bool others_raised_the_same(const snapshot *job, int rank) {
     return false;
 }
 
+void on_second_init(text *out, report_context *at) {
+    const ledger_view *view = state_of(at, &at->odd)->view;
+    const call *made = at->odd.call ? at->odd.call : &view->failure.call;
+    bool cannot_connect = at->found->kind == FINDING_TRANSPORT
+                              ? at->found->reason != REASON_CUT_OFF
+                              : strstr(view->raised_text, "connectFullMesh") != NULL;
+    if (made->op == OP_INIT && cannot_connect && view_has_met(view))
+        text_add(out, "These ranks have connected before, and the store may still hold their old "
+                      "addresses. Call init_process_group once, or give each call a new store.");
+}
+
 void on_exit_cause(text *out, report_context *at) {
     const rank_state *rank = state_of(at, &at->odd);
     int number = at->odd.rank;
@@ -41,7 +52,14 @@ void on_exit_cause(text *out, report_context *at) {
 }
 
 void on_early_leave(text *out, report_context *at) {
-    if (at->other.call && operation_is_collective(at->other.call->op))
+    if (!at->other.call || !operation_is_collective(at->other.call->op))
+        return;
+    const char *words = stack_find(at->other.stack, FRAME_TRAINING).words;
+    const call *last = view_last_call(state_of(at, &at->odd)->view);
+    if (words && last && stack_find(last->site.stack, FRAME_TRAINING).at)
+        text_printf(out, "Rank %d has left the training that rank %d is still in. %s", at->odd.rank,
+                    at->other.rank, words);
+    else
         text_printf(out,
                     "Rank %d finished with fewer calls than the others. Every rank of a group has "
                     "to make each of its collectives.",

@@ -137,9 +137,6 @@ void on_transport(text *out, report_context *at) {
         made ? view_sequence(state_of(at, &at->odd)->view, made->sequence) : NULL;
     if (at->found->reason == REASON_CUT_OFF)
         text_add(out, "Check that host and its network, then restart the job from a checkpoint.");
-    else if (made && made->op == OP_INIT && view_has_met(state_of(at, &at->odd)->view))
-        text_add(out, "These ranks have connected before, and the store may still hold their old "
-                      "addresses. Call init_process_group once, or give each call a new store.");
     else if (made && operation_creates_group(made->op))
         text_add(out, "All ranks arrived but cannot connect. Check MASTER_ADDR, MASTER_PORT, the "
                       "firewall, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME.");

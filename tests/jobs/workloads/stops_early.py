@@ -1,4 +1,6 @@
-"""A callback stops the Trainer on rank 0 alone, and then all ranks evaluate."""
+"""A callback stops the Trainer on rank 0 alone, and then all ranks evaluate, or save."""
+
+import sys
 
 import torch
 import transformers
@@ -17,4 +19,7 @@ trainer = transformers.Trainer(
     transformers.GPT2LMHeadModel(config), arguments, train_dataset=data, callbacks=[Stop()]
 )
 trainer.train()
-trainer.evaluate(data)
+if sys.argv[1] == "evaluate":
+    trainer.evaluate(data)
+else:
+    trainer.save_model()
