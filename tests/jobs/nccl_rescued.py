@@ -16,6 +16,7 @@ def train(rank, wrap_loop, fails):
     model, optimizer = nn.parallel.DistributedDataParallel(net), torch.optim.Adam(net.parameters())
     for step in wrap_loop(range(12), model=model, optimizer=optimizer):
         if (rank, step) == (1, 5) and fails:
+            torch.cuda.synchronize()  # The signal would also stop the GPU work of the step before.
             os.kill(os.getpid(), signal.SIGSTOP)
         optimizer.zero_grad()
         model(torch.ones(2, 4, device="cuda")).sum().backward()
