@@ -5,6 +5,7 @@ import re
 
 import pytest
 from harness import JOBS, free_port
+from marks import SHOWS_REDUCE_OP
 from warm import warm_python
 
 PROGRAMS = int(os.environ.get("TEST_PROGRAMS", "150"))
@@ -33,7 +34,9 @@ def test_random_programs_give_the_same_values_exceptions_and_exit_code(jobs, tmp
     program = [JOBS / "random_programs.py", FIRST_SEED + ranks * 1_000_000, PROGRAMS // 3]
     stock, watched = compare(jobs, tmp_path, ranks, *program)
     assert stock.out.count("SERVED 0") == ranks, stock.err
-    assert int(re.search(r"SERVED (\d+)", watched.out)[1]) > PROGRAMS // 12
+    # Without reductions, much of the rest goes to Gloo when a busy machine makes a member late.
+    least = PROGRAMS // (12 if SHOWS_REDUCE_OP else 50)
+    assert int(re.search(r"SERVED (\d+)", watched.out)[1]) > least
 
 
 def test_every_collective_takes_and_refuses_the_dtypes_that_gloo_does(jobs, tmp_path):
