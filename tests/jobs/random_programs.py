@@ -174,6 +174,13 @@ def make_groups(seed):
     return [(list(range(size)), dist.group.WORLD)] * 3 + made
 
 
+def destroy(group):
+    """Stock torch 2.7 deadlocks here if one of Gloo's threads still needs the GIL to free a tensor."""
+    if "instep.tap.groups" not in sys.modules:
+        time.sleep(0.2)
+    dist.destroy_process_group(group)
+
+
 def served_calls():
     groups = sys.modules.get("instep.shm.groups")
     shared = groups and groups.shared_groups.get(id(dist.group.WORLD))
@@ -188,13 +195,13 @@ def main(first, count, out):
         for seed in range(int(first), int(first) + int(count)):
             if not groups or seed % 25 == 0:
                 for _, group in groups[3:]:
-                    dist.destroy_process_group(group)
+                    destroy(group)
                 groups = make_groups(seed)
             for step, seen in enumerate(Program(seed, groups).run()):
                 print(seed, step, seen, file=record)
     os.write(1, b"SERVED %d\n" % served_calls())
     dist.barrier()
-    dist.destroy_process_group()
+    destroy(None)
     sys.exit(int(os.environ["RANK"] == "3"))  # so that one size of job ends with an error
 
 
