@@ -122,7 +122,8 @@ def every_form(rank):
         check(dist.reduce_scatter, (out := blanks(1, count)), share, out[0], mine)
         check(dist.reduce_scatter_tensor, (out := blanks(1, count)), share, out[0], own)
         column = torch.cat([rows[rank] for rows in parts])
-        check(dist.all_to_all, (out := blanks(size, count)), column, out, mine)
+        if not own.is_cpu or torch.__version__ >= "2.12":  # Before that, Gloo refuses the call.
+            check(dist.all_to_all, (out := blanks(size, count)), column, out, mine)
         check(dist.all_to_all_single, (out := blanks(1, size * count)), column, out[0], own)
 
         ragged = [
