@@ -34,7 +34,8 @@ def test_random_programs_give_the_same_values_exceptions_and_exit_code(jobs, tmp
     program = [JOBS / "random_programs.py", FIRST_SEED + ranks * 1_000_000, PROGRAMS // 3]
     stock, watched = compare(jobs, tmp_path, ranks, *program)
     assert stock.out.count("SERVED 0") == ranks, stock.err
-    # Without reductions, much of the rest goes to Gloo when a busy machine makes a member late.
+    # A torch that hides the reduce op keeps all reductions on Gloo. A broadcast, scatter or gather
+    # also goes there if a rank is late for it, so on a busy machine shared memory serves few calls.
     least = PROGRAMS // (12 if SHOWS_REDUCE_OP else 50)
     assert int(re.search(r"SERVED (\d+)", watched.out)[1]) > least
 

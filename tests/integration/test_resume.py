@@ -106,7 +106,8 @@ def test_a_new_launch_goes_on_after_a_preemption_and_a_misfit_loses_nothing(jobs
 
     second = launch(ATTEMPT="1").finish()
     assert finals(second.out) == unbroken(jobs, 2, "large")
-    # The ranks train on while they write their files, so the loss is counted up to the signal.
+    # The ranks keep training while they write their files, and those steps may be taken again.
+    # So only the steps up to 7, after which the signal was sent, count as lost work.
     until_signal = first.out.partition("STEP 0 8")[0]
     assert most_repeated(until_signal + second.out) <= 1 and "resumes from" in second.said
 
