@@ -3,8 +3,10 @@
 import os
 import sys
 
+import gloo_exit
 import quickly
 
+gloo_exit.wait_at_exit()
 torch, dist = quickly.load("torch"), quickly.load("torch.distributed")
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
 function = getattr(quickly.load(os.path.basename(sys.argv[1])[:-3]), sys.argv[2])

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 
+import gloo_exit
 import quickly
 
 size, port, *sys.argv = sys.argv[1:]
@@ -15,6 +16,7 @@ for rank in range(int(size)):
     if not ranks[-1]:
         os.environ.update(RANK=str(int(first) + rank), LOCAL_RANK=str(rank), WORLD_SIZE=world_size)
         os.environ.update(MASTER_ADDR=master, MASTER_PORT=port)
+        gloo_exit.wait_at_exit()
         runpy.run_path(sys.argv[0], run_name="__main__")
         sys.exit()
 os._exit(any([os.waitpid(rank, 0)[1] for rank in ranks]))  # noqa: C419 (it must wait for all)

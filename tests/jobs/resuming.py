@@ -11,6 +11,7 @@ import random
 import signal
 import time
 
+import gloo_exit
 import instep
 import numpy as np
 import torch
@@ -173,4 +174,5 @@ def main():
 
 
 if __name__ == "__main__":
+    gloo_exit.wait_at_exit()
     main()

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import gloo_exit
 import instep.callbacks
 import torch
 from resuming import ATTEMPT, digest, may_fail, now
@@ -88,5 +89,6 @@ def with_transformers():
     return trainer.model
 
 
+gloo_exit.wait_at_exit()
 trained = globals()[f"with_{sys.argv[1]}"]()
 print(f"FINAL {os.environ['RANK']} {digest(*trained.state_dict().values())}\n", end="", flush=True)

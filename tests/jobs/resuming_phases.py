@@ -3,10 +3,12 @@
 import os
 import signal
 
+import gloo_exit
 import instep
 import torch
 import torch.distributed as dist
 
+gloo_exit.wait_at_exit()
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
