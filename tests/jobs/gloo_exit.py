@@ -7,15 +7,21 @@ while a DistributedDataParallel module still holds the group.
 
 import atexit
 import contextlib
+import sys
+import threading
 import time
 from pathlib import Path
 
 
 def _is_gloo_busy():
+    # torch 2.7 does not name Gloo's threads, so there any thread that is not Python's counts.
+    is_unnamed = getattr(sys.modules.get("torch"), "__version__", "").startswith("2.7.")
+    running = b") R " if is_unnamed else b"(pt_gloo_runloop) R "
+    pythons = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
     # Reading a file releases the GIL, so a thread that waits for it also shows as running.
     for stat in Path("/proc/self/task").glob("*/stat"):
         with contextlib.suppress(OSError):  # Threads may end meanwhile.
-            if b"(pt_gloo_runloop) R" in stat.read_bytes():
+            if int(stat.parent.name) not in pythons and running in stat.read_bytes():
                 return True
     return False
 
