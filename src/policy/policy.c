@@ -138,8 +138,7 @@ static uint64_t hash_suspects(const finding *found) {
  */
 static bool is_forgiven(const deciding *self) {
     return self->settings->launcher_decides_success && self->job->is_over &&
-           !self->job->failure_ends_job && self->cause->kind != FINDING_MISMATCH &&
-           !is_advisory(self->cause->kind);
+           !self->job->failure_ends_job && !spoils_results(self->cause->kind);
 }
 
 static void begin_verdict(deciding *self) {

@@ -157,8 +157,10 @@ static void end_inner_job(supervisor *self, job_attempt *of, const char *folder)
 
 static void act_on_verdict(supervisor *self, job_attempt *of) {
     const char *folder = tell_verdict(self, of);
+    finding_kind kind = of->verdict.diagnosis.kind;
     of->has_had_verdict = true;
-    fault_action action = self->settings->on_fault[of->verdict.diagnosis.kind];
+    of->has_wrong_results = spoils_results(kind);
+    fault_action action = self->settings->on_fault[kind];
     lifecycle_event event = {.kind = action == ON_FAULT_HOLD ? ON_HELD_VERDICT : ON_VERDICT,
                              .now = of->decided_ns,
                              .number = of->verdict.diagnosis.exit_code,
@@ -202,6 +204,20 @@ static bool launcher_is_busy(supervisor *self, int64_t now) {
            BUSY_CPU_SHARE * (double)(now - before.at_ns);
 }
 
+/*
+ * The exit code is unknown if the rank skipped its exit handlers and its launcher reaped it first.
+ * Wrong results must not then pass as a success, so some other sign of failure is needed.
+ */
+static bool has_failed_of_verdict(const rank_process *who) {
+    if (!who->attempt || !who->attempt->has_had_verdict || who->state.presence != RANK_ENDED)
+        return false;
+    if (who->state.exit_code != EXIT_UNKNOWN || !who->attempt->has_wrong_results)
+        return who->state.exit_code != 0;
+    const ledger_view *view = who->state.view;
+    return who->was_stopped || view->wait_count || view->raised_ns ||
+           view->failure.call.op != OP_NONE;
+}
+
 static job_facts gather_facts(supervisor *self, int64_t now) {
     const registry *all = &self->registry;
     const job_attempt *current = registry_current(all);
@@ -215,8 +231,7 @@ static job_facts gather_facts(supervisor *self, int64_t now) {
                        .is_judged = true};
     for (const rank_process *who = all->processes; who; who = who->next) {
         facts.has_new_ranks |= who->arrived_ns > self->lifecycle.since_ns;
-        facts.has_failed_rank |= who->attempt && who->attempt->has_had_verdict &&
-                                 who->state.presence == RANK_ENDED && who->state.exit_code;
+        facts.has_failed_rank |= has_failed_of_verdict(who);
     }
     for (const job_attempt *of = all->attempts; of; of = of->next) {
         facts.is_stopping |= of->stopper.is_active;

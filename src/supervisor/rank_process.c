@@ -130,6 +130,12 @@ static void look_at_usage(rank_process *self, int64_t now) {
     self->state.idle_since_ns = !is_idle ? 0 : since ? since : before.at_ns;
 }
 
+bool rank_process_has_begun_exit(const rank_process *self) {
+    process_info info;
+    return !proc_info(self->who.id, 0, &info) || info.who.started != self->who.started ||
+           info.is_exiting;
+}
+
 bool rank_process_is_connected(const rank_process *self) {
     struct pollfd watched = {.fd = self->connection, .events = POLLRDHUP};
     return self->connection >= 0 && poll(&watched, 1, 0) == 0;

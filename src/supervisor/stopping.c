@@ -24,6 +24,7 @@ static void stop_rank(supervisor *self, rank_process *rank, stopper *ending, int
         rank->attempt = NULL;
         return;
     }
+    rank->was_stopped = !rank_process_has_begun_exit(rank);
     stopper_add(ending, rank->who);
     if (rank->is_stuck_in_rescue)
         proc_signal(rank->who, SIGKILL);

@@ -31,6 +31,11 @@ static inline bool is_advisory(finding_kind kind) {
     return kind >= FINDING_DIVERGED;
 }
 
+/* Whether this kind, as a verdict, holds even if every rank exits cleanly. */
+static inline bool spoils_results(finding_kind kind) {
+    return kind == FINDING_MISMATCH || is_advisory(kind);
+}
+
 typedef enum {
     CONFIDENCE_TIMED,     /* only a timeout makes it a fault */
     CONFIDENCE_SUSPECTED, /* unproved too, but reported as a notice at once */

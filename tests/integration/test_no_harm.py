@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch.distributed as dist
-from harness import JOBS, free_port, warm_ranks
+from harness import JOBS, free_port, until, warm_ranks
 from warm import warm_python
 
 recent_torch = pytest.mark.skipif(
@@ -75,6 +77,22 @@ def test_a_test_that_expects_its_job_to_fail_passes_under_watch(jobs, tmp_path):
     watched = jobs.start("instep", "watch", "--", sys.executable, "-m", "pytest", "test_it.py")
     assert "1 passed" in watched.finish().out and watched.report["verdict"] == "mismatch"
     assert "went on after the fault and has succeeded" in watched.said
+
+
+@pytest.mark.parametrize(("end", "code"), [("leaves", 70), ("dies_in_a_call", 0)])
+def test_a_mismatch_whose_ranks_end_unseen_is_forgiven_only_if_one_failed(jobs, end, code):
+    script = jobs.script(f"faults.py:other_dtype_then_{end}")
+    launcher = ["sh", "-c", '"$@" || true', "sh", warm_python(), JOBS / "fork.py", 2, free_port()]
+    # Shared memory would refuse the call, whereas Gloo lets the ranks through.
+    job = jobs.start("instep", "watch", "--no-shm", "--", *launcher, *script)
+    job.await_output("READY", 2)
+    # The launcher reaps the ranks meanwhile, so instep never learns their exit codes.
+    job.process.send_signal(signal.SIGSTOP)
+    (job.folder / "go").touch()
+    ranks = re.findall(r"READY (\d+)", job.out)
+    until(lambda: not any(os.path.exists(f"/proc/{rank}") for rank in ranks), "the ranks to end")
+    job.process.send_signal(signal.SIGCONT)
+    assert job.finish(code).report["verdict"] == "mismatch"
 
 
 def test_a_script_that_only_starts_a_job_gets_one_report_and_its_code(jobs, tmp_path):

@@ -113,6 +113,24 @@ def other_dtype(rank):
     dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank == 1 else None))  # <- other_dtype
 
 
+def _other_dtype_when_told(rank):
+    os.write(1, b"READY %d\n" % os.getpid())
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    other_dtype(rank)
+
+
+def other_dtype_then_leaves(rank):
+    _other_dtype_when_told(rank)
+    os._exit(0)
+
+
+def other_dtype_then_dies_in_a_call(rank):
+    _other_dtype_when_told(rank)
+    signal.alarm(1 + rank)
+    dist.recv(torch.ones(1), 1 - rank)
+
+
 def other_operator(rank):
     operator = dist.ReduceOp.MAX if rank == 2 else dist.ReduceOp.SUM
     dist.all_reduce(torch.ones(2), operator)  # <- other_operator
