@@ -89,8 +89,7 @@ void note_timing(judging *self, const wait_edge *edge) {
     if (wait->timeout_s <= 0)
         return;
     /* A device's watchdog counts from when the call was issued, not from when the rank blocked. */
-    int64_t due =
-        (edge->queued ? wait->call.time_ns : wait->since_ns) + (int64_t)(wait->timeout_s * 1e9);
+    int64_t due = (edge->queued ? wait->call.time_ns : wait->since_ns) + ns_of(wait->timeout_s);
     if (!found->backend_due_ns || due < found->backend_due_ns) {
         found->backend_due_ns = due;
         found->backend_timeout_s = wait->timeout_s;
