@@ -29,9 +29,12 @@ static inline double seconds_of(int64_t ns) {
     return (double)ns / 1e9;
 }
 
-/* Clamps the result to between 0 and about three years, so that sums of times cannot overflow. */
+/* About three years. Longer durations are clamped, so that sums of times cannot overflow. */
+#define MAX_SECONDS 1e8
+
+/* Clamps the duration to between 0 and MAX_SECONDS. */
 static inline int64_t ns_of(double seconds) {
-    return seconds > 0 ? (int64_t)(MIN(seconds, 1e8) * 1e9) : 0;
+    return seconds > 0 ? (int64_t)(MIN(seconds, MAX_SECONDS) * 1e9) : 0;
 }
 
 static inline double now_seconds(void) {

@@ -240,6 +240,7 @@ static void read_entry(reader *self, value record, int64_t *last_record) {
     out->has_markers = starts_with(full, "nccl:");
     out->is_on_cpu = starts_with(full, "gloo");
     out->timeout_s = MAX(out->timeout_s, (double)number_of(field_of(record, "timeout_ms")) / 1e3);
+    out->timeout_s = MIN(out->timeout_s, MAX_SECONDS);
     if (strcmp(name, "coalesced") == 0 ||
         (isupper((unsigned char)*name) && strstr(name, "_coalesced"))) {
         close_batch(self, &read);

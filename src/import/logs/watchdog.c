@@ -69,7 +69,8 @@ static void read_timeout(job_log *log, speaker *of, const char *body, long rank_
     if (work && !into->call.count)
         read_work(&into->call, work);
     if (!into->seconds)
-        into->seconds = (double)MAX(whole_number_after(body, "Timeout(ms)="), 0) / 1e3;
+        into->seconds =
+            MIN((double)MAX(whole_number_after(body, "Timeout(ms)="), 0) / 1e3, MAX_SECONDS);
     into->is_subgroup |= rank_in_group >= 0 && rank_in_group != of->number;
     read_group(log, into, body);
 }
