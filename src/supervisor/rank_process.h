@@ -30,7 +30,7 @@ typedef struct rank_process {
     /* When a fault detached this notebook kernel from its attempt, or 0 once it joins again. */
     int64_t detached_ns;
     bool damage_told, death_examined, is_stuck_in_rescue;
-    bool was_stopped;        /* a verdict ended it before it had begun to exit */
+    bool was_stopped;        /* the supervisor ended it while it was still running */
     uint64_t events_told;    /* how many of its events have been looked at */
     uint64_t sampled_total;  /* how many of its calls the leader has been told of */
     uint64_t sampled_prints; /* and how many of its fingerprints */
@@ -49,7 +49,7 @@ bool rank_process_refresh(rank_process *self, int64_t now);
 /* Call when the process's connection has closed, which usually means that it is ending. */
 void rank_process_hung_up(rank_process *self, int64_t now);
 void rank_process_ask(const rank_process *self, request_kind kind, int code, const char *path);
-/* Looks in /proc just now. An exiting process keeps its connection until its memory is freed. */
+/* Reads /proc afresh, since an exiting process stays connected until its memory is freed. */
 bool rank_process_has_begun_exit(const rank_process *self);
 /* Whether the process still holds its end of the connection, which exec would have closed. */
 bool rank_process_is_connected(const rank_process *self);

@@ -24,7 +24,7 @@ typedef struct job_attempt {
     stopper stopper; /* ends an inner attempt's ranks after its verdict */
     bool is_closed;  /* it has had its verdict, or has ended */
     bool has_had_verdict;
-    bool has_wrong_results; /* a verdict says so, and ranks may have come through that fault */
+    bool has_wrong_results; /* its verdict holds even if every rank exits cleanly */
     bool is_provisional;    /* it holds ranks only until one of them joins its job */
     bool is_spread;         /* some of its ranks are on other hosts */
     bool has_departed_rank; /* a rank has left to join another job, and is not observed here */
