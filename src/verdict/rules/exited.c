@@ -6,6 +6,7 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define NEVER INT64_MAX
 /* A rank that runs this long after an error from the backend has recovered from that error. */
@@ -69,6 +70,29 @@ static int explains(const snapshot *job, int victim, const wait_node *at, int pe
     return (went_first || left) && is_missing(at, peer) ? 2 : 0;
 }
 
+/*
+ * A supervisor that was kept off the CPU notices a death too late for its time to mean anything.
+ * But if the error says that a peer has gone, and only one missing member has gone without a word,
+ * that is the one. Returns it, or -1.
+ */
+static int only_vanished_member(const snapshot *job, int victim, const wait_node *at) {
+    const char *error = job->ranks[victim].view->failure.detail;
+    if (!error || !strstr(error, "Connection closed by peer") || at->has_unknown)
+        return -1;
+    int found = -1;
+    for (size_t i = 0; i < at->missing_count; i++) {
+        int peer = at->missing[i];
+        const rank_state *other = &job->ranks[peer];
+        if (other->presence != RANK_ENDED || other->exit_code != EXIT_UNKNOWN ||
+            other->view->raised_ns || other->view->finishing_ns || fatal_wait(job, peer))
+            continue;
+        if (found >= 0)
+            return -1;
+        found = peer;
+    }
+    return found;
+}
+
 static int best_explanation(const snapshot *job, int victim, const wait_node *at) {
     int best = -1, best_score = 0;
     size_t count = at->members ? at->member_count : (size_t)job->size;
@@ -82,7 +106,7 @@ static int best_explanation(const snapshot *job, int victim, const wait_node *at
             best_score = score;
         }
     }
-    return best;
+    return best >= 0 ? best : only_vanished_member(job, victim, at);
 }
 
 static void give_victim_roles(judging *self, int cause) {
