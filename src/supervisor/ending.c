@@ -160,6 +160,9 @@ static void act_on_verdict(supervisor *self, job_attempt *of) {
     finding_kind kind = of->verdict.diagnosis.kind;
     of->has_had_verdict = true;
     of->has_wrong_results = spoils_results(kind);
+    int64_t replaced_ns = attempt_replaced_at(&self->registry, of);
+    if (replaced_ns && self->launcher->ops->after_stop == AFTER_STOP_AWAIT_LAUNCHER)
+        of->decided_ns = MIN(of->decided_ns, replaced_ns);
     fault_action action = self->settings->on_fault[kind];
     lifecycle_event event = {.kind = action == ON_FAULT_HOLD ? ON_HELD_VERDICT : ON_VERDICT,
                              .now = of->decided_ns,

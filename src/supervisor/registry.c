@@ -109,6 +109,23 @@ bool attempt_has_life(const registry *self, const job_attempt *of) {
     return false;
 }
 
+int64_t attempt_replaced_at(const registry *self, const job_attempt *of) {
+    if (attempt_has_life(self, of))
+        return 0;
+    int64_t ended_ns = 0;
+    for (const rank_process *old = self->processes; old; old = old->next)
+        ended_ns = old->attempt == of ? MAX(ended_ns, old->state.ended_ns) : ended_ns;
+    /* A process with a rank that nobody had may be one of this attempt that started late. */
+    for (const rank_process *who = self->processes; who; who = who->next) {
+        if (who->attempt == of || who->arrived_ns <= ended_ns)
+            continue;
+        for (const rank_process *old = self->processes; old; old = old->next)
+            if (old->attempt == of && old->rank == who->state.view->rank)
+                return ended_ns;
+    }
+    return 0;
+}
+
 static bool has_launched_rank(const rank_process *who) {
     return who->launched_size == who->state.view->world_size && !view_has_met(who->state.view);
 }

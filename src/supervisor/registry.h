@@ -47,8 +47,8 @@ typedef struct job_attempt {
     /* A verdict that is acted on once its report is saved. */
     cluster_result verdict;
     /*
-     * When the verdict was reached. Taking stacks and saving the report take time, in which a
-     * launcher may start new ranks; this tells them from the old ones.
+     * When the verdict was reached, or when the last rank ended if the launcher replaced the ranks
+     * sooner. A launcher does not wait for the report, and this tells its new ranks from the old.
      */
     int64_t decided_ns;
     int64_t rescuing_since_ns; /* the report waits for the rescue; 0 once that is over */
@@ -88,6 +88,8 @@ bool attempt_includes(const registry *self, const job_attempt *of, const rank_pr
 /* The flags of all of its ranks on this host, or-ed together. */
 uint32_t attempt_flags(const registry *self, const job_attempt *of);
 bool attempt_has_life(const registry *self, const job_attempt *of);
+/* When its last rank ended, if a new process has since taken the place of one of them; else 0. */
+int64_t attempt_replaced_at(const registry *self, const job_attempt *of);
 /* Brings `is_spread` up to date. */
 void attempt_look_for_hosts(const registry *self, job_attempt *of, int64_t now);
 /* Fills in the attempt's `ranks` from its processes. Valid until a ledger is read again. */

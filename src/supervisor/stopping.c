@@ -38,7 +38,7 @@ static void stop_rank(supervisor *self, rank_process *rank, stopper *ending, int
         proc_deliver(rank->who, SIGTERM);
 }
 
-/* A process that connected after the verdict belongs to the launcher's next attempt. */
+/* A process that connected after `decided_ns` belongs to the launcher's next attempt. */
 static bool is_of_next_attempt(const supervisor *self, const job_attempt *of,
                                const rank_process *rank) {
     return self->launcher->ops->after_stop != AFTER_STOP_END && rank->arrived_ns > of->decided_ns;

@@ -213,6 +213,23 @@ def test_torchrun_may_restart_its_workers(jobs):
     assert job.finish().out.count("WEIGHTS") == 2
 
 
+def test_a_late_verdict_spares_the_workers_that_torchrun_has_restarted(jobs):
+    launcher = ["--max-restarts", "1"]
+    job = jobs.torchrun(
+        "healthy.py:raw_restarted_on_cue", 2, launcher=launcher, env={"FAIL": "once"}
+    )
+    job.await_output("ATTEMPT 0", 2)
+    job.process.send_signal(signal.SIGSTOP)  # as on a host that is short of CPU
+    (job.folder / "go-0").touch()
+    job.await_output("ATTEMPT 1", 2)
+    time.sleep(1.5)  # The death is then noticed too late for its time to show that it came first.
+    job.process.send_signal(signal.SIGCONT)
+    job.await_output("Full report")
+    (job.folder / "go-1").touch()
+    assert job.finish().out.count("WEIGHTS") == 2
+    assert (job.report["verdict"], job.report["suspects"]) == ("exited", [1])
+
+
 def test_a_notice_and_the_status_describe_a_wait_and_end_nothing(jobs):
     job = jobs.forked("healthy.py:waits_for_a_file", 2, "--notice-after", "2").await_output(
         "READY", 2

@@ -251,6 +251,17 @@ def raw_restarted_by_torchrun(rank):
     trains_with_checkpoints(rank)
 
 
+def raw_restarted_on_cue(rank):
+    """Each attempt waits for the test before it joins."""
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    if attempt == "0":  # so that the survivor meets its error before torchrun ends it
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    say("ATTEMPT", attempt)
+    while not os.path.exists(f"go-{attempt}"):
+        time.sleep(0.05)
+    raw_restarted_by_torchrun(rank)
+
+
 def corrupts_its_ledger(rank):
     import ctypes
 
