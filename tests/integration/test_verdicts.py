@@ -230,6 +230,18 @@ def test_a_late_verdict_spares_the_workers_that_torchrun_has_restarted(jobs):
     assert (job.report["verdict"], job.report["suspects"]) == ("exited", [1])
 
 
+def test_a_late_verdict_does_not_blame_a_rank_that_torchrun_ended(jobs):
+    job = jobs.torchrun("faults.py:is_killed_in_a_call_while_another_is_late", 3)
+    job.await_output("READY", 3)
+    job.process.send_signal(signal.SIGSTOP)
+    (job.folder / "go").touch()
+    job.await_output("ChildFailedError")
+    time.sleep(1.5)
+    job.process.send_signal(signal.SIGCONT)
+    assert job.finish(None).code != 0
+    assert job.report["verdict"] == "exited" and 2 not in job.report["suspects"], job.err
+
+
 def test_a_notice_and_the_status_describe_a_wait_and_end_nothing(jobs):
     job = jobs.forked("healthy.py:waits_for_a_file", 2, "--notice-after", "2").await_output(
         "READY", 2

@@ -346,3 +346,16 @@ def killed_when_told(rank):
                 counts.write("oom_kill 2")
         os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier()
+
+
+def is_killed_in_a_call_while_another_is_late(rank):
+    if rank == 0:  # so that it meets its error before torchrun ends it
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.write(1, b"READY\n")
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    if rank == 1:
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    if rank == 2:
+        time.sleep(999)
+    dist.all_reduce(torch.ones(3))

@@ -72,16 +72,19 @@ static int explains(const snapshot *job, int victim, const wait_node *at, int pe
 
 /*
  * A supervisor that was kept off the CPU notices a death too late for its time to mean anything.
- * But if the error says that a peer has gone, and only one missing member has gone without a word,
- * that is the one. Returns it, or -1.
+ * But if the error says that a peer has gone, and just one member has ended with no error or exit
+ * code on record, that is the one. Ranks that the launcher ended look the same, so several prove
+ * nothing. Returns the rank, or -1.
  */
 static int only_vanished_member(const snapshot *job, int victim, const wait_node *at) {
     const char *error = job->ranks[victim].view->failure.detail;
     if (!error || !strstr(error, "Connection closed by peer") || at->has_unknown)
         return -1;
     int found = -1;
-    for (size_t i = 0; i < at->missing_count; i++) {
-        int peer = at->missing[i];
+    for (size_t i = 0; i < at->member_count; i++) {
+        int peer = at->members[i];
+        if (peer < 0 || peer >= job->size)
+            continue;
         const rank_state *other = &job->ranks[peer];
         if (other->presence != RANK_ENDED || other->exit_code != EXIT_UNKNOWN ||
             other->view->raised_ns || other->view->finishing_ns || fatal_wait(job, peer))
