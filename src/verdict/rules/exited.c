@@ -78,7 +78,7 @@ static int explains(const snapshot *job, int victim, const wait_node *at, int pe
  */
 static int only_vanished_member(const snapshot *job, int victim, const wait_node *at) {
     const char *error = job->ranks[victim].view->failure.detail;
-    if (!error || !strstr(error, "Connection closed by peer") || at->has_unknown)
+    if (!error || !strstr(error, "Connection closed by peer") || !at->members || at->has_unknown)
         return -1;
     int found = -1;
     for (size_t i = 0; i < at->member_count; i++) {
