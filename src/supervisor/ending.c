@@ -167,7 +167,8 @@ static void act_on_verdict(supervisor *self, job_attempt *of) {
     lifecycle_event event = {.kind = action == ON_FAULT_HOLD ? ON_HELD_VERDICT : ON_VERDICT,
                              .now = of->decided_ns,
                              .number = of->verdict.diagnosis.exit_code,
-                             .restarts = of->verdict.restarts && self->launcher->world_size};
+                             .restarts = of->verdict.restarts && self->launcher->world_size,
+                             .has_wrong_results = of->has_wrong_results};
     if (action == ON_FAULT_WARN)
         say("the job goes on, as --on-fault says");
     else if (of->owner && action == ON_FAULT_EXIT)

@@ -21,6 +21,7 @@ static transition on_verdict(lifecycle state, const lifecycle_event *event) {
     if (state.signal && state.phase != PHASE_INTERRUPTING)
         return stay(state);
     state.fault_code = event->number;
+    state.is_unnoticed = event->has_wrong_results;
     if (event->kind == ON_HELD_VERDICT)
         return go(state, state.phase == PHASE_RUNNING ? PHASE_HOLDING : state.phase, DO_NOTHING);
     if (state.signal)
@@ -71,9 +72,15 @@ static transition after_ranks_stopped(lifecycle state, const job_facts *facts) {
     return go(state, PHASE_CONCLUDING, DO_NOTHING);
 }
 
+/* New ranks make up for a failure, but not for wrong results that their launcher never saw. */
+static transition go_on_with_new_ranks(lifecycle state) {
+    int code = state.is_unnoticed ? state.fault_code : state.unnoticed_code;
+    return stay((lifecycle){.phase = PHASE_RUNNING, .unnoticed_code = code});
+}
+
 static transition await_launcher(lifecycle state, const job_facts *facts, int64_t now) {
-    if (facts->has_new_ranks) /* the launcher has restarted its workers, so forget the fault */
-        return stay((lifecycle){.phase = PHASE_RUNNING});
+    if (facts->has_new_ranks)
+        return go_on_with_new_ranks(state);
     if (facts->has_ended)
         return go(state, PHASE_CONCLUDING, DO_NOTHING);
     state.busy_ns = facts->launcher_is_busy ? now : state.busy_ns;
@@ -98,7 +105,8 @@ static transition conclude(lifecycle state, const job_facts *facts, int64_t now)
         return go(state, PHASE_RUNNING, DO_NOTHING);
     if (!facts->is_judged && !state.signal && !state.restarts)
         return stay(state);
-    state.exit_code = exit_code_of(state, facts, now);
+    int code = exit_code_of(state, facts, now);
+    state.exit_code = code ? code : state.unnoticed_code;
     /* Processes that a successful job leaves running are assumed to be deliberate, and are kept. */
     return state.exit_code ? go(state, PHASE_SWEEPING, DO_SWEEP)
                            : go(state, PHASE_DONE, DO_NOTHING);
@@ -112,6 +120,8 @@ static transition await_restart(lifecycle state, const job_facts *facts) {
 }
 
 static transition on_tick(lifecycle state, const job_facts *facts, int64_t now) {
+    /* Noted on every tick, since an attempt's ranks are forgotten once new ones replace them. */
+    state.is_unnoticed &= !facts->has_failed_rank;
     if (facts->is_reporting)
         return stay(state);
     if (state.phase == PHASE_INTERRUPTING)

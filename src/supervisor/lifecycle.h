@@ -36,6 +36,8 @@ typedef struct {
     int64_t since_ns;      /* when the fault or the signal came */
     int64_t busy_ns;       /* when the user's launcher was last seen at work after the fault */
     bool launcher_decides; /* it has seen ranks fail, so the job has succeeded if it does */
+    bool is_unnoticed;     /* the fault spoiled the results, and no rank has failed of it */
+    int unnoticed_code;    /* of such a fault in an earlier job of the same launcher, or 0 */
     int inner_code;   /* of the last verdict on a job that the launcher's only process started */
     int64_t inner_ns; /* when that came */
 } lifecycle;
@@ -65,8 +67,9 @@ typedef struct {
         ON_STORE_LOST,
     } kind;
     int64_t now;
-    int number;    /* a verdict's exit code, or the signal */
-    bool restarts; /* for ON_VERDICT: another attempt follows */
+    int number;             /* a verdict's exit code, or the signal */
+    bool restarts;          /* for ON_VERDICT: another attempt follows */
+    bool has_wrong_results; /* for a verdict: it holds even if every rank exits cleanly */
     job_facts facts;
 } lifecycle_event;
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -93,6 +94,28 @@ def test_a_mismatch_whose_ranks_end_unseen_is_forgiven_only_if_one_failed(jobs, 
     until(lambda: not any(os.path.exists(f"/proc/{rank}") for rank in ranks), "the ranks to end")
     job.process.send_signal(signal.SIGCONT)
     assert job.finish(code).report["verdict"] == "mismatch"
+
+
+@pytest.mark.parametrize(("end", "code"), [("leaves", 70), ("dies_in_a_call", 0)])
+def test_a_later_job_makes_up_for_a_mismatch_only_if_a_rank_failed_of_it(jobs, end, code):
+    def command(case):
+        words = [warm_python(), JOBS / "fork.py", 2, free_port(), *jobs.script(case)]
+        return shlex.join(map(str, words))
+
+    first = command(f"faults.py:other_dtype_then_{end}")
+    second = "TORCHELASTIC_RESTART_COUNT=0 " + command("healthy.py:trains_with_checkpoints")
+    script = f"{first}; until [ -e next ]; do sleep 0.05; done; {second}"
+    job = jobs.start("instep", "watch", "--no-shm", "--", "sh", "-c", script)
+    job.await_output("READY", 2)
+    job.process.send_signal(signal.SIGSTOP)  # so that the ranks end before instep can end them
+    (job.folder / "go").touch()
+    ranks = re.findall(r"READY (\d+)", job.out)
+    until(lambda: not any(os.path.exists(f"/proc/{rank}") for rank in ranks), "the ranks to end")
+    job.process.send_signal(signal.SIGCONT)
+    job.await_output("Full report")
+    (job.folder / "next").touch()
+    assert job.finish(code).out.count("WEIGHTS") == 2
+    assert job.report["verdict"] == "mismatch"
 
 
 def test_a_script_that_only_starts_a_job_gets_one_report_and_its_code(jobs, tmp_path):

@@ -139,6 +139,25 @@ TEST(a_mismatch_that_no_rank_failed_of_counts_although_the_launcher_succeeds) {
     assert_fails_with(70);
 }
 
+TEST(later_jobs_make_up_for_a_mismatch_only_if_a_rank_failed_of_it) {
+    for (int has_failed = 0; has_failed < 2; has_failed++) {
+        begin(AFTER_STOP_AWAIT_LAUNCHER);
+        step((lifecycle_event){.kind = ON_VERDICT, .number = 70, .has_wrong_results = true});
+        facts.has_failed_rank = has_failed;
+        facts.is_reporting = true;
+        assert_settles(DO_NOTHING, PHASE_STOPPING_RANKS);
+        facts.has_failed_rank = facts.is_reporting = false;
+        facts.has_new_ranks = true;
+        assert_settles(DO_NOTHING, PHASE_RUNNING);
+        verdict(75, false); /* The second job fails, and is restarted. */
+        facts.has_failed_rank = true;
+        assert_settles(DO_NOTHING, PHASE_RUNNING);
+        facts.has_ended = true;
+        settle();
+        assert_int_equal(job.exit_code, has_failed ? 0 : 70);
+    }
+}
+
 TEST(a_signal_reaches_the_ranks_after_the_report_and_the_launcher_after_the_ranks) {
     begin(AFTER_STOP_AWAIT_LAUNCHER);
     assert_int_equal(send_signal(SIGTERM), DO_REPORT_INTERRUPT);
@@ -233,6 +252,7 @@ int main(void) {
         cmocka_unit_test(
             a_launcher_that_saw_its_ranks_fail_decides_and_is_not_ended_while_it_works),
         cmocka_unit_test(a_mismatch_that_no_rank_failed_of_counts_although_the_launcher_succeeds),
+        cmocka_unit_test(later_jobs_make_up_for_a_mismatch_only_if_a_rank_failed_of_it),
         cmocka_unit_test(a_second_ctrl_c_does_not_wait_but_an_echo_of_the_first_does),
         cmocka_unit_test(a_signal_cancels_a_restart_and_the_verdict_keeps_its_code),
         cmocka_unit_test(a_held_job_runs_until_it_is_interrupted),
