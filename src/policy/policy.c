@@ -123,7 +123,7 @@ static bool pre_timeout_applies(const deciding *self) {
         if (found->roles[r].wait && found->roles[r].wait->failed_ns)
             return found->roles[r].wait->since_ns <= kept_ns;
     /* A watchdog aborts the rank that waits, without any error passing through Python. */
-    int rank = found->kind == FINDING_EXITED ? found->suspects[0] : -1;
+    int rank = found->kind == FINDING_EXITED && found->suspect_count ? found->suspects[0] : -1;
     return rank >= 0 && found->roles[rank].call && job->ranks[rank].signal == SIGABRT &&
            job->ranks[rank].view->active_ns <= kept_ns;
 }

@@ -295,6 +295,10 @@ static void say_leak(text *out, const report_context *self) {
 }
 
 static void say_exited(text *out, const report_context *self) {
+    if (!self->found->suspect_count) {
+        text_add(out, "several ranks ended abruptly, and nothing shows which was the first");
+        return;
+    }
     const rank_state *rank = &self->job->ranks[self->found->suspects[0]];
     say_suspects(out, self->found);
     text_add(out, " ");

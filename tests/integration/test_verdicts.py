@@ -238,8 +238,8 @@ def test_a_late_verdict_does_not_blame_a_rank_that_torchrun_ended(jobs):
     job.await_output("ChildFailedError")
     time.sleep(1.5)
     job.process.send_signal(signal.SIGCONT)
-    assert job.finish(None).code != 0
-    assert job.report["verdict"] == "exited" and 2 not in job.report["suspects"], job.err
+    assert job.finish(1).report["verdict"] == "exited"
+    assert job.report["suspects"] == [] and "nothing shows which was the first" in job.said
 
 
 def test_a_notice_and_the_status_describe_a_wait_and_end_nothing(jobs):

@@ -52,7 +52,9 @@ void list_advice(json_t *sentences, report_context *at) {
     }
     switch (at->found->is_cycle ? FINDING_DEADLOCK : at->found->kind) {
     case FINDING_EXITED:
-        if (!FIRST_OF(on_second_init, on_exit_cause) && !advise_on_divergence(sentences, at))
+        if (!at->found->suspect_count)
+            FIRST_OF(on_unordered_ends);
+        else if (!FIRST_OF(on_second_init, on_exit_cause) && !advise_on_divergence(sentences, at))
             FIRST_OF(on_early_leave);
         break;
     case FINDING_STALL:

@@ -51,6 +51,13 @@ void on_exit_cause(text *out, report_context *at) {
                       "Or start fewer ranks.");
 }
 
+void on_unordered_ends(text *out, report_context *at) {
+    (void)at;
+    text_add(out,
+             "Look in the launcher's output for the rank that failed first. A launcher usually "
+             "ends the other ranks after that.");
+}
+
 void on_early_leave(text *out, report_context *at) {
     if (!at->other.call || !operation_is_collective(at->other.call->op))
         return;

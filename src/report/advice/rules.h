@@ -16,7 +16,7 @@ advice_rule on_store, on_messages, on_creation, on_group_order;
 /* In stalls.c: ranks that are stuck outside any call, and calls that do not finish. */
 advice_rule on_stuck_rank, on_lost_steps, on_healthy_pause, on_absent, on_transport;
 /* In ends.c. */
-advice_rule on_second_init, on_exit_cause, on_early_leave, on_leak;
+advice_rule on_second_init, on_exit_cause, on_unordered_ends, on_early_leave, on_leak;
 
 /* In imports.c: a job that nobody watched. */
 advice_rule on_logged_failure, on_recorded_roots, on_next_run;

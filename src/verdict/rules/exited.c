@@ -72,15 +72,16 @@ static int explains(const snapshot *job, int victim, const wait_node *at, int pe
 
 /*
  * A supervisor that was kept off the CPU notices a death too late for its time to mean anything.
- * But if the error says that a peer has gone, and just one member has ended with no error or exit
- * code on record, that is the one. Ranks that the launcher ended look the same, so several prove
- * nothing. Returns the rank, or -1.
+ * But if the error says that a peer has gone, that peer is among the members that ended with no
+ * error or exit code on record. Returns how many those are, and sets `*last` to one of them.
  */
-static int only_vanished_member(const snapshot *job, int victim, const wait_node *at) {
+static int count_vanished_members(const snapshot *job, int victim, const wait_node *at, int *last) {
     const char *error = job->ranks[victim].view->failure.detail;
-    if (!error || !strstr(error, "Connection closed by peer") || !at->members || at->has_unknown)
-        return -1;
-    int found = -1;
+    bool peer_has_gone = error && (strstr(error, "Connection closed by peer") ||
+                                   strstr(error, "Connection reset by peer"));
+    if (!peer_has_gone || !at->members || at->has_unknown)
+        return 0;
+    int count = 0;
     for (size_t i = 0; i < at->member_count; i++) {
         int peer = at->members[i];
         if (peer < 0 || peer >= job->size)
@@ -89,11 +90,10 @@ static int only_vanished_member(const snapshot *job, int victim, const wait_node
         if (other->presence != RANK_ENDED || other->exit_code != EXIT_UNKNOWN ||
             other->view->raised_ns || other->view->finishing_ns || fatal_wait(job, peer))
             continue;
-        if (found >= 0)
-            return -1;
-        found = peer;
+        *last = peer;
+        count++;
     }
-    return found;
+    return count;
 }
 
 static int best_explanation(const snapshot *job, int victim, const wait_node *at) {
@@ -109,7 +109,7 @@ static int best_explanation(const snapshot *job, int victim, const wait_node *at
             best_score = score;
         }
     }
-    return best >= 0 ? best : only_vanished_member(job, victim, at);
+    return best;
 }
 
 static void give_victim_roles(judging *self, int cause) {
@@ -244,6 +244,15 @@ static bool blame_cut(judging *self) {
     return true;
 }
 
+/* Ranks that the launcher ended look like the one that died, so several such prove nothing. */
+static bool blame_nobody(judging *self) {
+    if (!declare(self, FINDING_EXITED, CONFIDENCE_PROVED))
+        return false;
+    self->found->exit_code = 1;
+    give_victim_roles(self, -1);
+    return true;
+}
+
 /* Follows errors from the backend back to the rank that set them off. */
 static bool trace_failure(judging *self, int first) {
     const snapshot *job = self->job;
@@ -256,6 +265,8 @@ static bool trace_failure(judging *self, int first) {
         if (has_timed_out(failure))
             return blame_timeout(self, cause, failure, &at);
         int peer = best_explanation(job, cause, &at);
+        if (peer < 0 && count_vanished_members(job, cause, &at, &peer) > 1)
+            return blame_nobody(self);
         if (peer < 0 && at.has_cut_off)
             return blame_cut(self);
         if (peer < 0) {
