@@ -9,13 +9,22 @@
 /* The default link port is far from the master's, since jobs often use the ports next to it. */
 #define LINK_OFFSET 1009
 #define FAMILY_TURN_NS (500 * NS_PER_MS)
+/* The agreed port gets this long before the spare one is used too. */
+#define SPARE_PORT_NS (500 * NS_PER_MS)
+
+enum { FIRST_EPHEMERAL_PORT = 32768, FIRST_SPARE_PORT = 20000, SPARE_PORTS = 8000 };
+
+static void write_endpoint(char out[ENDPOINT_CAPACITY], const char *address, long port) {
+    bool is_ipv6 = strchr(address, ':') && address[0] != '[';
+    snprintf(out, ENDPOINT_CAPACITY, "tcp://%s%.255s%s:%ld", is_ipv6 ? "[" : "", address,
+             is_ipv6 ? "]" : "", port);
+}
 
 instep_status cluster_link(cluster *self, link_plan plan, int64_t now) {
     instep_status status = link_keys_load(&self->keys, plan.master_port);
     if (status)
         return status;
     const char *master = plan.master_address;
-    bool is_ipv6 = strchr(master, ':') && master[0] != '[';
     self->is_linked = true;
     self->opened_ns = self->family_ns = now;
     self->host_index = plan.host_index;
@@ -26,9 +35,15 @@ instep_status cluster_link(cluster *self, link_plan plan, int64_t now) {
     self->only_loopback = starts_with(master, "127.") || strcmp(master, "localhost") == 0;
     self->master_is_name =
         !self->only_loopback && !strchr(master, ':') && master[strspn(master, "0123456789.")];
-    snprintf(self->first_endpoint, sizeof self->first_endpoint, "tcp://%s%.255s%s:%ld",
-             is_ipv6 ? "[" : "", self->only_loopback ? "127.0.0.1" : master, is_ipv6 ? "]" : "",
-             self->port);
+    /*
+     * torchrun's c10d rendezvous lets the kernel choose the master's port. The link's port is then
+     * among those that the kernel gives to outgoing connections, and any of them may hold it.
+     */
+    bool needs_spare = !plan.link_port && self->port >= FIRST_EPHEMERAL_PORT;
+    self->spare_port = needs_spare ? FIRST_SPARE_PORT + self->port % SPARE_PORTS : 0;
+    const char *address = self->only_loopback ? "127.0.0.1" : master;
+    write_endpoint(self->first_endpoint, address, self->port);
+    write_endpoint(self->spare_endpoint, address, self->spare_port);
     uint64_t id = 0;
     randombytes_buf(&id, sizeof id);
     /* ZeroMQ keeps ids that begin with a zero byte for itself. */
@@ -94,6 +109,20 @@ static void try_other_family(cluster *self, link_end *to_first, int64_t now) {
     self->family_ns = now;
 }
 
+/* Returns whether the host with rank 0 now listens on the spare port. */
+static bool try_spare_port(cluster *self, link_end *to_first, int64_t now) {
+    if (!self->spare_port || now - self->opened_ns < SPARE_PORT_NS)
+        return false;
+    if (self->is_first)
+        return !self->server.socket &&
+               !link_listen(&self->server, &self->keys, self->only_loopback, &self->spare_port);
+    /* Having connected proves nothing, since the port's holder may be an earlier job's leader. */
+    int64_t heard_ns = self->follower.candidates->heard_ns;
+    if (to_first->socket && (!heard_ns || now - heard_ns > LINKING_NS))
+        link_add_spare(to_first, self->spare_endpoint);
+    return false;
+}
+
 /* The host with rank 0 listens on the agreed port. Any other listens on some port, as a backup. */
 static void open_sockets(cluster *self, const snapshot *job) {
     link_end *to_first = &self->follower.candidates->end;
@@ -114,6 +143,7 @@ static void open_sockets(cluster *self, const snapshot *job) {
                    link_listen(&self->server, &self->keys, self->only_loopback, port)) ||
                   (!self->is_first && !to_first->socket &&
                    link_connect(to_first, &self->keys, self->first_endpoint, self->follower.id));
+    failed &= !try_spare_port(self, to_first, job->now_ns);
     text *out =
         failed && job->now_ns - self->opened_ns > LINKING_NS ? begin_problem(self, true) : NULL;
     if (out)

@@ -75,6 +75,10 @@ instep_status link_connect(link_end *end, const link_keys *keys, const char *end
     return INSTEP_OK;
 }
 
+void link_add_spare(link_end *end, const char *endpoint) {
+    end->has_spare = end->has_spare || zmq_connect(end->socket, endpoint) == 0;
+}
+
 void link_close(link_end *end) {
     if (end->socket) {
         zmq_socket_monitor(end->socket, NULL, 0);

@@ -9,7 +9,7 @@
 
 typedef struct {
     void *socket, *monitor;
-    bool is_server, prefers_ipv6;
+    bool is_server, prefers_ipv6, has_spare;
     bool was_reached;  /* a peer was reached at the TCP level */
     bool was_refused;  /* a peer failed the handshake */
     bool was_accepted; /* a peer passed the handshake */
@@ -26,6 +26,8 @@ instep_status link_listen(link_end *end, const link_keys *keys, bool only_loopba
 /* A host name is looked up as an IPv4 address, unless `end->prefers_ipv6` is set. */
 instep_status link_connect(link_end *end, const link_keys *keys, const char *endpoint,
                            uint64_t own_id);
+/* Lets a client try a second endpoint as well. Its server listens on only one of the two. */
+void link_add_spare(link_end *end, const char *endpoint);
 void link_close(link_end *end);
 
 /* Drops the message if it cannot be queued. A client ignores `receiver`. */

@@ -34,7 +34,8 @@ struct cluster {
     link_keys keys;
     link_end server;
     long port, backup_port;
-    char first_endpoint[ENDPOINT_CAPACITY];
+    long spare_port; /* for when `port` is taken, or 0 */
+    char first_endpoint[ENDPOINT_CAPACITY], spare_endpoint[ENDPOINT_CAPACITY];
     bool only_loopback, master_is_name;
     int64_t family_ns;         /* since when the name is tried as IPv4, or as IPv6 */
     int64_t opened_ns, met_ns; /* when the link was opened, and when the ranks had met */

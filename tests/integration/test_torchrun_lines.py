@@ -1,5 +1,6 @@
 """`instep run` takes torchrun's launch lines. torchrun and its own parser are the oracles."""
 
+import contextlib
 import json
 import socket
 import sys
@@ -131,6 +132,33 @@ def test_kubeflows_variables_make_one_job_of_two_pods(jobs):
     script = jobs.script("faults.py:other_dtype")
     pods = [jobs.start("instep", "run", *script, env=env | {"PET_NODE_RANK": n}) for n in "01"]
     assert [pod.finish(70).report["world_size"] for pod in pods] == [2, 2]
+
+
+def can_hold_link_of(port, holder):
+    with contextlib.suppress(OSError), socket.socket() as master:
+        master.bind(("127.0.0.1", port))
+        holder.bind(("127.0.0.1", port + 1009))
+        return True
+    return False
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_hosts_link_although_an_ephemeral_link_port_is_taken(jobs, listens):
+    with socket.socket() as holder:
+        # Linux picks no port above 60999 by default, so these stay free until the job starts.
+        port = next(port for port in range(61001, 64000) if can_hold_link_of(port, holder))
+        if listens:
+            holder.listen()
+        flags = (
+            f"--nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {port}".split()
+        )
+        script = jobs.script("faults.py:other_dtype")
+        hosts = [
+            jobs.start("instep", "run", *flags, "--node-rank", n, *script, env=warm_ranks())
+            for n in "01"
+        ]
+        assert [host.finish(70).report["verdict"] for host in hosts] == ["mismatch"] * 2
+        assert not any("no link" in host.said for host in hosts)
 
 
 def test_the_usual_slurm_line_gets_its_verdict(jobs):
