@@ -244,7 +244,7 @@ static bool blame_cut(judging *self) {
     return true;
 }
 
-/* Ranks that the launcher ended look like the one that died, so several such prove nothing. */
+/* The rank that died first cannot be told from those that the launcher ended afterwards. */
 static bool blame_nobody(judging *self) {
     if (!declare(self, FINDING_EXITED, CONFIDENCE_PROVED))
         return false;
