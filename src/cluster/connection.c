@@ -9,6 +9,8 @@
 /* The default link port is far from the master's, since jobs often use the ports next to it. */
 #define LINK_OFFSET 1009
 #define FAMILY_TURN_NS (500 * NS_PER_MS)
+/* Once something answers, a turn is longer, so that a busy leader can finish its handshake. */
+#define HANDSHAKE_TURN_NS (1500 * NS_PER_MS)
 /* The agreed port gets this long before the spare one is used too. */
 #define SPARE_PORT_NS (500 * NS_PER_MS)
 
@@ -98,14 +100,17 @@ void note_other_version(void *context, const message *got, const char *address) 
 /*
  * ZeroMQ tries only one address of a name, which may have just an IPv6 address, or both kinds with
  * only one reachable. So the two kinds are tried in turn, each for longer than the time before.
+ * Only a handshake ends the search, since whatever accepts a connection may be another program.
  */
 static void try_other_family(cluster *self, link_end *to_first, int64_t now) {
-    if (!self->master_is_name || !to_first->socket || to_first->was_reached ||
-        now - self->family_ns < MIN(FAMILY_TURN_NS + (now - self->opened_ns) / 8, 5 * NS_PER_S))
+    int64_t turn_ns = to_first->was_reached ? HANDSHAKE_TURN_NS : FAMILY_TURN_NS;
+    if (!self->master_is_name || !to_first->socket || to_first->was_accepted ||
+        now - self->family_ns < MIN(turn_ns + (now - self->opened_ns) / 8, 5 * NS_PER_S))
         return;
-    bool prefers_ipv6 = !to_first->prefers_ipv6;
+    /* `was_reached` outlives the turn: a host that may have answered must not count as absent. */
+    link_end next = {.prefers_ipv6 = !to_first->prefers_ipv6, .was_reached = to_first->was_reached};
     link_close(to_first);
-    to_first->prefers_ipv6 = prefers_ipv6;
+    *to_first = next;
     self->family_ns = now;
 }
 
@@ -157,8 +162,9 @@ static const char *why_unanswered(const link_end *to_first) {
                "host runs the same version of instep, and that no earlier job still holds the "
                "link's port";
     if (to_first->was_reached)
-        return "the leading host does not accept this one's secret; set the same INSTEP_SECRET on "
-               "every host, and give each job a link port of its own";
+        return "something listens on the link's port but does not accept this one's secret; set "
+               "the same INSTEP_SECRET on every host; if you already have, the listener may be "
+               "another program or job, so choose a free port with --link-port";
     return "nothing answers on the link's port (the master's port + 1009, or --link-port); check "
            "the firewall, and that every host runs instep";
 }

@@ -60,7 +60,7 @@ instep_status link_listen(link_end *end, const link_keys *keys, bool only_loopba
 
 instep_status link_connect(link_end *end, const link_keys *keys, const char *endpoint,
                            uint64_t own_id) {
-    bool is_ipv6 = end->prefers_ipv6 || strchr(endpoint, '[');
+    bool is_ipv6 = end->prefers_ipv6 || strchr(endpoint, '['), was_reached = end->was_reached;
     /* IMMEDIATE: without a connection, messages are dropped instead of arriving stale. */
     if (!open_end(end, keys, false) ||
         !set_key(end->socket, ZMQ_CURVE_SERVERKEY, keys->server_public) ||
@@ -72,6 +72,7 @@ instep_status link_connect(link_end *end, const link_keys *keys, const char *end
         zmq_connect(end->socket, endpoint) < 0)
         return give_up(end, "cannot connect to the leading host");
     end->prefers_ipv6 = is_ipv6;
+    end->was_reached = was_reached;
     return INSTEP_OK;
 }
 

@@ -103,7 +103,12 @@ def test_a_host_that_never_starts_is_absent(hosts):
     assert_same_verdict(nodes, "absent", [2], 75)
 
 
-def test_a_wrong_secret_gives_no_link_and_harms_nothing(hosts):
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_wrong_secret_gives_no_link_and_harms_nothing(hosts, by_name):
+    if by_name:
+        if not hosts.are_apart:
+            pytest.skip("needs network namespaces")
+        hosts.master = "node0"
     target = "healthy.py:waits_for_a_file"
     nodes = [
         hosts.run(index, target, env={"INSTEP_SECRET": SECRET + "?" * (index == 1)})
@@ -212,6 +217,39 @@ def test_the_link_works_for_a_name_that_has_only_an_ipv6_address(hosts):
     nodes = hosts.run_all("faults.py:other_dtype")
     assert_same_verdict(nodes, "mismatch", [1], 70)
     assert not any("no link" in node.err for node in nodes)
+
+
+def start_unrelated_service(hosts, index):
+    """Holds the link's port on one host, and never answers."""
+    address = (f"10.77.0.{index + 1}" if hosts.are_apart else "127.0.0.1", hosts.port + 1009)
+    serve = (
+        f"import signal, socket; server = socket.create_server({address}); "
+        "print('LISTENING', flush=True); signal.pause()"
+    )
+    hosts.start(index, sys.executable, "-c", serve).await_output("LISTENING")
+
+
+def test_an_unrelated_service_at_a_names_ipv4_address_does_not_stop_a_link_over_ipv6(hosts):
+    if not hosts.are_apart or not hosts.add_ipv6_name("master"):
+        pytest.skip("needs network namespaces with IPv6")
+    with open(hosts.name_table, "a") as table:
+        table.write("10.77.0.3 master\n")
+    start_unrelated_service(hosts, 2)
+    hosts.master, hosts.count = "master", 2
+    nodes = hosts.run_all("faults.py:other_dtype")
+    assert [node.finish(70).report["verdict"] for node in nodes] == ["mismatch"] * 2
+    assert not any("no link" in node.err for node in nodes)
+
+
+def test_an_unrelated_service_on_the_links_port_is_named_as_a_possible_cause(hosts):
+    start_unrelated_service(hosts, 0)
+    hosts.count = 2
+    nodes = hosts.run_all("healthy.py:waits_for_a_file", "--link-port", hosts.port + 1009)
+    nodes[0].await_output("cannot listen for other hosts")
+    nodes[1].await_output("no link")
+    let_go(nodes)
+    assert all("DONE" in node.finish().out and not node.report_path.exists() for node in nodes)
+    assert "may be another program" in nodes[1].said
 
 
 def test_the_store_of_one_host_answers_at_each_of_its_addresses_and_to_no_other_host(hosts):
