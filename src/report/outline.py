@@ -22,6 +22,7 @@ CONSTANT = re.compile(
     r"__name__|is_initialized|is_available|is_dist|distributed$|world_size|num_processes|^(use_)?ddp$"
 )
 EXITS = {ast.Break: "break", ast.Continue: "continue", ast.Return: "return"}
+EXIT_CALL = re.compile(r"(sys\.)?exit|quit|(os\.)?_exit|SystemExit")
 
 
 def name_of(node: ast.AST) -> str:
@@ -31,6 +32,21 @@ def name_of(node: ast.AST) -> str:
 
 def is_literal(node: ast.AST) -> bool:
     return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
+
+
+def is_fixed_range(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Call) and name_of(node) == "range" and all(map(is_literal, node.args))
+    )
+
+
+def may_exit_cleanly(statement: ast.Expr | ast.Raise) -> bool:
+    node = statement.value if isinstance(statement, ast.Expr) else statement.exc
+    if node is None or not EXIT_CALL.fullmatch(ast.unparse(getattr(node, "func", node))):
+        return False
+    return not any(
+        getattr(code, "value", 0) for code in getattr(node, "args", []) if is_literal(code)
+    )
 
 
 class Outline:
@@ -90,7 +106,8 @@ class Outline:
             self.add_branches(node)
         elif isinstance(node, ast.For | ast.AsyncFor):
             head = ast.For(node.target, node.iter, [ast.Pass()], [], lineno=0)
-            self.add("for", node.lineno, node.body, ast.unparse(head).partition("\n")[0])
+            code = ast.unparse(head).partition("\n")[0]
+            self.add("for", node.lineno, node.body, code, IS_CONSTANT * is_fixed_range(node.iter))
         elif isinstance(node, ast.While):
             flags = IS_CONSTANT * is_literal(node.test)
             self.add("while", node.lineno, node.body, f"while {ast.unparse(node.test)}:", flags)
@@ -106,6 +123,8 @@ class Outline:
                     self.add("except", handler.lineno, node.body, code)
         elif isinstance(node, ast.Break | ast.Continue | ast.Return):
             self.add(EXITS[type(node)], node.lineno, [node], EXITS[type(node)])
+        elif isinstance(node, ast.Expr | ast.Raise) and may_exit_cleanly(node):
+            self.add("exit", node.lineno, [node], ast.unparse(node))
 
 
 if __name__ == "__main__":

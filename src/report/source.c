@@ -72,8 +72,8 @@ const char *source_at(sources *cache, const char *file, int number) {
 }
 
 static bool read_block(block *out, json_t *entry, pool *memory) {
-    static const char *const kinds[BLOCK_KINDS] = {"def",    "if",    "else",     "for",   "while",
-                                                   "except", "break", "continue", "return"};
+    static const char *const kinds[BLOCK_KINDS] = {"def",    "if",    "else",     "for",    "while",
+                                                   "except", "break", "continue", "return", "exit"};
     enum { TESTS_RANK = 1, IS_CONSTANT = 2, IS_PERIODIC = 4 };
     const char *kind = "", *code = "";
     int flags = 0;

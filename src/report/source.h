@@ -24,6 +24,7 @@ typedef enum {
     BLOCK_BREAK,
     BLOCK_CONTINUE,
     BLOCK_RETURN,
+    BLOCK_EXIT, /* a statement that can end the process with code 0 */
     BLOCK_KINDS
 } block_kind;
 
@@ -34,7 +35,7 @@ typedef struct {
     int line, first, last;
     bool tests_rank;
     bool is_periodic; /* a test of a remainder */
-    bool is_constant; /* a test with the same result on all ranks */
+    bool is_constant; /* a test with the same result, or a `for` of one length, on all ranks */
 } block;
 
 typedef struct {

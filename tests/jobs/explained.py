@@ -120,6 +120,31 @@ def other_lines_with_other_sizes(rank):
             reduce(5)
 
 
+def exits_inside_a_loop(rank):
+    for index in range(8):
+        if index * rank == 10:
+            raise SystemExit
+        dist.barrier()
+
+
+def exits_at_once_inside_a_loop(rank):
+    for index in range(8):
+        if index * rank == 10:
+            os._exit(0)
+        dist.barrier()
+
+
+def has_fewer_batches_and_ends(rank):
+    for _ in range(3):
+        for _ in range(4 - (rank == 2)):
+            reduce()
+
+
+def has_fewer_batches_in_each_epoch(rank):
+    has_fewer_batches_and_ends(rank)
+    dist.barrier()
+
+
 def goes_on_after_its_loop(rank):
     done = 0
     while done < 3 + (rank != 1):

@@ -112,8 +112,16 @@ static void say_library_loop_cure(text *out, loop_exit stop) {
                   "instep.data.any_rank(stop).");
 }
 
-static void say_loop_cure(text *out, report_context *at, const side *looping, int gone) {
-    const block *loop = looping->way.loop;
+/* An exit under a test that the looping rank has passed too does not tell the ranks apart. */
+static loop_exit find_own_exit(report_context *at, const side *looping, const block *loop) {
+    loop_exit quit = find_loop_exit(&at->sources, loop, BLOCK_EXIT);
+    bool is_possible = at->found->kind == FINDING_EXITED && quit.test &&
+                       !stack_is_in(looping->way.stack, quit.test);
+    return is_possible ? quit : (loop_exit){0};
+}
+
+static void say_loop_cure(text *out, report_context *at, const side *looping, const block *loop,
+                          int gone) {
     loop_exit stop = find_loop_exit(&at->sources, loop, BLOCK_BREAK);
     stop = stop.statement ? stop : find_loop_exit(&at->sources, loop, BLOCK_RETURN);
     loop_exit skip = find_loop_exit(&at->sources, loop, BLOCK_CONTINUE);
@@ -127,6 +135,12 @@ static void say_loop_cure(text *out, report_context *at, const side *looping, in
         say_exit(out, stop.test, stop.statement);
         text_add(out, ", let all ranks decide together: `if instep.data.any_rank(stop): break`.");
     }
+    loop_exit quit = find_own_exit(at, looping, loop);
+    if (quit.statement) {
+        text_printf(out, " If rank %d exited at ", gone);
+        say_exit(out, quit.test, quit.statement);
+        text_add(out, ", have all ranks exit together, by testing instep.data.any_rank(stop).");
+    }
     if (skip.test) {
         text_printf(out, " If rank %d skipped a round at ", gone);
         say_exit(out, skip.test, skip.statement);
@@ -137,9 +151,11 @@ static void say_loop_cure(text *out, report_context *at, const side *looping, in
         text_add(out, ", let that end the job, or have all ranks skip the round with "
                       "instep.data.any_rank(failed).");
     }
+    /* A fixed number of epochs may hold a loop over batches whose length differs. */
+    bool is_fixed = loop->is_constant && loop == loop_around(&at->sources, looping->way.stack);
     if (loop->kind == BLOCK_WHILE && !loop->is_constant)
         text_add(out, " Let the ranks decide the loop's test together, with instep.data.any_rank.");
-    else if (loop->kind == BLOCK_FOR && !stop.statement)
+    else if (loop->kind == BLOCK_FOR && !is_fixed && !stop.statement)
         text_add(
             out,
             " If the ranks have different numbers of batches, loop over "
@@ -159,11 +175,14 @@ void on_loop_length(text *out, report_context *at) {
     const side *looping = at->other.rank < 0 || at->sides_are_earlier ? NULL : side_in_loop(at);
     if (!looping)
         return;
+    /* An exit leaves all loops at once, so it may stand in the innermost one. */
+    const block *inner = loop_around(&at->sources, looping->way.stack);
+    const block *loop = find_own_exit(at, looping, inner).statement ? inner : looping->way.loop;
     text_printf(out, "Rank %d is still in the loop ", looping->rank);
-    say_block(out, looping->way.loop);
+    say_block(out, loop);
     int gone = (looping == &at->odd ? &at->other : &at->odd)->rank;
     text_printf(out, ", which rank %d has left.", gone);
-    say_loop_cure(out, at, looping, gone);
+    say_loop_cure(out, at, looping, loop, gone);
 }
 
 void on_condition(text *out, report_context *at) {
