@@ -85,6 +85,8 @@ static const char *doubt_of(const snapshot *job, const finding *found) {
                    : "The lines shown are where the calls were issued. A call on a GPU returns at "
                      "once, so its rank waits in some later sync.";
     case REASON_UNSEEN_PEER:
+        if (found->kind == FINDING_EXITED)
+            return "The peer may be on a host without a link, or run without instep's tap.";
         return has_hidden_calls(job)
                    ? "The job uses CUDA graphs or symmetric memory, whose calls cannot be seen. So "
                      "it is not known which rank the others wait for."

@@ -295,6 +295,11 @@ static void say_leak(text *out, const report_context *self) {
 }
 
 static void say_exited(text *out, const report_context *self) {
+    if (self->found->reason == REASON_UNSEEN_PEER) {
+        text_add(out, "a call lost its connection to a peer, and no rank that can be observed had "
+                      "ended before");
+        return;
+    }
     if (!self->found->suspect_count) {
         text_add(out, "several ranks ended abruptly, and nothing shows which was the first");
         return;

@@ -54,7 +54,7 @@ typedef enum {
     REASON_QUEUED,        /* the calls were queued on a device; issued is not blocked */
     REASON_LEFT_GROUP,    /* exited: the rank lives, but destroyed the group */
     REASON_ALL_IDLE,      /* stall or transport: no wait is visible */
-    REASON_UNSEEN_PEER,   /* stall: the awaited ranks cannot be observed */
+    REASON_UNSEEN_PEER,   /* stall or exited: the awaited ranks cannot be observed */
     REASON_CUT_OFF,       /* transport: a host does not answer */
     REASON_TIMED_OUT,     /* the job's own timeout has raised already */
     REASON_WRONG_GPU,     /* GPU misuse: the rank's current GPU is not that of its tensors */

@@ -120,6 +120,21 @@ def test_a_wrong_secret_gives_no_link_and_harms_nothing(hosts, by_name):
     assert all("DONE" in node.finish().out and not node.report_path.exists() for node in nodes)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_without_a_link_a_rank_that_loses_its_peer_is_no_suspect(hosts, ranks):
+    hosts.count = 3 if ranks == 1 else 2
+    nodes = []
+    for index in range(hosts.count):
+        env = {"INSTEP_SECRET": SECRET + "?" * index}
+        # A warm rank is not the supervisor's child, so the signal that ends it may go unseen.
+        is_warm = index < hosts.count - 1
+        nodes.append(hosts.run(index, "faults.py:killed", ranks=ranks, env=env, warm=is_warm))
+    assert nodes[-1].finish(137).report["suspects"] == [2]
+    for node in nodes[:-1]:
+        assert (node.finish(1).report["verdict"], node.report["suspects"]) == ("exited", [])
+        assert "ranks that cannot be observed from here" in node.said
+
+
 def test_a_host_that_is_left_from_an_earlier_job_does_not_end_the_next(hosts):
     hosts.count = 2
     leader, leftover = hosts.run_all("faults.py:other_dtype", "--on-fault", "hold")

@@ -52,10 +52,12 @@ void on_exit_cause(text *out, report_context *at) {
 }
 
 void on_unordered_ends(text *out, report_context *at) {
-    (void)at;
-    text_add(out,
-             "Look in the launcher's output for the rank that failed first. A launcher usually "
-             "ends the other ranks after that.");
+    if (at->found->reason == REASON_UNSEEN_PEER)
+        text_add(out, "Look at the output and reports of the ranks that cannot be observed from "
+                      "here. If none of them ended first, check the network.");
+    else
+        text_add(out, "Look in the launcher's output for the rank that failed first. A launcher "
+                      "usually ends the other ranks after that.");
 }
 
 void on_early_leave(text *out, report_context *at) {

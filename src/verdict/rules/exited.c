@@ -96,6 +96,22 @@ static int count_vanished_members(const snapshot *job, int victim, const wait_no
     return count;
 }
 
+/* Whether the error tells of a lost peer, and that peer may be one that cannot be observed. */
+static bool may_have_lost_unseen_peer(const snapshot *job, const wait_view *failure,
+                                      const wait_node *at) {
+    const char *error = failure->detail;
+    if (!error || !(strstr(error, "by peer") || strstr(error, "Broken pipe") ||
+                    strstr(error, "remote process")))
+        return false;
+    bool is_listed = at->members && !at->any;
+    for (size_t i = 0; i < (is_listed ? at->member_count : (size_t)job->size); i++) {
+        int peer = is_listed ? at->members[i] : (int)i;
+        if (peer >= 0 && peer < job->size && job->ranks[peer].presence == RANK_UNKNOWN)
+            return true;
+    }
+    return false;
+}
+
 static int best_explanation(const snapshot *job, int victim, const wait_node *at) {
     int best = -1, best_score = 0;
     size_t count = at->members ? at->member_count : (size_t)job->size;
@@ -244,7 +260,10 @@ static bool blame_cut(judging *self) {
     return true;
 }
 
-/* The rank that died first cannot be told from those that the launcher ended afterwards. */
+/*
+ * The rank that died first cannot be observed, or cannot be told from those that the launcher ended
+ * afterwards.
+ */
 static bool blame_nobody(judging *self) {
     if (!declare(self, FINDING_EXITED, CONFIDENCE_PROVED))
         return false;
@@ -270,7 +289,11 @@ static bool trace_failure(judging *self, int first) {
         if (peer < 0 && at.has_cut_off)
             return blame_cut(self);
         if (peer < 0) {
-            bool made = blame_exit(self, cause, trouble_time(job, first));
+            bool is_unseen = may_have_lost_unseen_peer(job, failure, &at);
+            bool made =
+                is_unseen ? blame_nobody(self) : blame_exit(self, cause, trouble_time(job, first));
+            if (made && is_unseen)
+                self->found->reason = REASON_UNSEEN_PEER;
             if (made && !job->is_over && job->now_ns - failure->failed_ns < ARRIVAL_NS)
                 self->found->confidence = CONFIDENCE_SETTLING;
             return made;
